@@ -1,0 +1,92 @@
+"""Kernels that refuse some inputs or get them wrong, and the releases in which they do."""
+
+from typing import NamedTuple
+
+Macos = tuple[int, int]
+
+
+class Fault(NamedTuple):
+    """`condition` and `effect` are names that `device.cpp` knows. Torch versions are minors."""
+
+    name: str
+    ops: str
+    condition: str
+    effect: str
+    message: str = ""
+    first: int = 0
+    last: int = 99
+    macos_from: Macos = (0, 0)
+    macos_below: Macos = (999, 0)
+
+    def exists_in(self, minor: int, macos: Macos) -> bool:
+        return self.first <= minor <= self.last and self.macos_from <= macos < self.macos_below
+
+
+def _refusal(name: str, ops: str, condition: str, message: str, last: int = 99) -> Fault:
+    return Fault(name, ops, condition, "RuntimeError", message, last=last)
+
+
+_AVG_POOL = "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward adaptive_avg_pool2d"
+_MAX_POOL = "adaptive_max_pool2d adaptive_max_pool2d_backward"
+_CONV = "convolution _convolution convolution_backward"
+_GRID = "grid_sampler_2d"
+_OPPOSED = (
+    "Adaptive pool MPS: Input height and width must both be greater than, or equal to, "
+    "or lesser than output height and width"
+)
+_UNEVEN = (
+    "Adaptive pool MPS: {} sizes must be divisible by {} sizes. Non-divisible input sizes are not "
+    "implemented on MPS device yet. For now, you can manually transfer tensor to cpu in this case. "
+    "Please refer to [this issue](https://github.com/pytorch/pytorch/issues/96056)"
+)
+_LARGE = "Output channels > 65536 not supported at the MPS device. "
+_LARGE_2_5 = _LARGE + (
+    "As a temporary fix, you can set the environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to "
+    "use the CPU as a fallback for this op. WARNING: this will be slower than running natively on MPS."
+)
+_NON_FLOAT = "MPS device does not support {} for non-float inputs"
+_INT64 = "MPS does not support {} op with int64 input"
+_SCAN = "MPS does not support {}_out_mps op with int64 input. Support has been added in macOS 13.3"
+_GAMMA = "lgamma lgamma_ digamma digamma_ polygamma polygamma_"
+_ACTIVATIONS = "softplus softplus_backward elu _prelu_kernel threshold"
+_FILLS = "normal_ uniform_ exponential_ bernoulli_ random_"
+_BITWISE = " ".join(f"bitwise_{op} bitwise_{op}_" for op in ("and", "or", "xor", "not"))
+
+# fmt: off
+FAULTS = (
+    _refusal("adaptive_avg_pool", _AVG_POOL, "opposed_pool", _OPPOSED, 15),
+    _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_shrinking_pool", _UNEVEN.format("input", "output"), 15),
+    _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_growing_pool", _UNEVEN.format("output", "input"), 15),
+    _refusal("opposed_max_pool", _MAX_POOL, "opposed_pool", _OPPOSED, 15),
+    Fault("large_convolution", _CONV, "large_conv_output", "NotImplementedError", _LARGE, 6, macos_below=(15, 1)),
+    Fault("large_convolution", _CONV, "large_conv_output", "NotImplementedError", _LARGE_2_5, 5, 5),
+    Fault("large_convolution", _CONV, "large_conv_output", "zeros", last=4, macos_below=(15, 1)),
+    _refusal("conv_transpose3d", _CONV, "transposed_3d", "ConvTranspose 3D is not supported on MPS", 7),
+    _refusal("conv_transpose3d_half", _CONV, "transposed_3d_half",
+             "ConvTranspose 3D with BF16 or FP16 types is not supported on MPS"),
+    _refusal("grid_sample", _GRID, "border", "MPS: Unsupported Border padding mode", 10),
+    _refusal("grid_sample", _GRID, "bicubic", "MPS: Unsupported Bicubic interpolation", 10),
+    *(_refusal("integer_matmul", op, "integer", _NON_FLOAT.format(op), 6) for op in ("mm", "bmm")),
+    _refusal("integer_matmul", "addmm", "integer", "MPS device does not support addmm for non-float input", 8),
+    _refusal("integer_linear", "linear", "integer", _NON_FLOAT.format("linear")),
+    *(_refusal("int64_unary", op, "int64", _INT64.format(op), last)
+      for op, last in (("sigmoid", 7), ("log1p", 7), ("atan2", 6))),
+    *(Fault("int64_scan", f"{op} {op}_", "int64", "RuntimeError", _SCAN.format(op), last=8, macos_below=(13, 3))
+      for op in ("cumsum", "cumprod")),
+    _refusal("complex_scan", "cumsum cumsum_ cumprod cumprod_", "complex",
+             "cumulative ops are not yet supported for complex", 11),
+    _refusal("scatter_mean", "scatter_reduce scatter_reduce_", "mean",
+             "Scatter reduce mean mode not yet supported in MPS", 12),
+
+    Fault("gamma_strides", _GAMMA, "strided_input", "misread", last=11),
+    Fault("sort_strides", "sort", "strided_input", "misread", first=10),
+    Fault("activation_strides", _ACTIVATIONS, "strided_input", "zeros", macos_below=(15, 0)),
+    Fault("silu_strides", "silu silu_ silu_backward", "strided_input", "zeros", last=5, macos_below=(15, 0)),
+    Fault("random_fill_strides", _FILLS, "strided_target", "no_write", last=9, macos_below=(15, 0)),
+    Fault("bitwise_strides", _BITWISE, "strided_target", "no_write", first=5, last=6, macos_from=(15, 0)),
+    Fault("adaptive_max_pool", _MAX_POOL, "uneven_shrinking_pool", "zeros", last=13),
+    Fault("adaptive_max_pool", _MAX_POOL, "growing_pool", "zeros", last=13),
+    Fault("non_blocking", "copy_", "", "late_read"),
+    Fault("attention_strides", "", "", "", first=8, last=11),  # attention is in python_side.py
+)
+# fmt: on

@@ -1,0 +1,78 @@
+"""The parts of a macOS build that a Linux build leaves out above the dispatcher."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def install(minor: int, is_active: Callable[[str], bool]) -> None:
+    """`is_active` says whether the fault of that name is switched on."""
+    core: Any = torch._C
+    core._has_mps = True
+    if minor >= 9:
+        core._mps_get_name = lambda: "Simulated MPS"
+        core._mps_get_core_count = lambda: 1
+    if minor <= 5:
+        setattr(torch, "Generator", _GeneratorClass(torch.Generator))  # noqa: B010
+    setattr(torch.UntypedStorage, "mps", _storage_to_mps)  # noqa: B010
+    setattr(platform, "processor", lambda: "arm")  # noqa: B010 - Lightning asks
+    for function in vars(torch.backends.mps).values():
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
+    if hasattr(torch.backends.mps, "_init"):
+        torch.backends.mps._init()  # torch's own Python kernels for MPS
+    _install_attention(is_active)
+
+
+def _install_attention(is_active: Callable[[str], bool]) -> None:
+    """The composite kernel asks a per-device table that has no slot for MPS on Linux."""
+
+    def attention(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        fast_path = q.size(-2) <= 8 and q.size(-1) in (64, 96, 128)
+        if fast_path and is_active("attention_strides"):
+            q, k, v = map(_misread, (q, k, v))
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
+        math = torch.ops.aten._scaled_dot_product_attention_math
+        return math(q, k, v, mask, *args, **kwargs)[0]
+
+    for key in ("MPS", "AutogradMPS"):
+        _library.impl("scaled_dot_product_attention", attention, key)
+
+
+def _misread(t: torch.Tensor) -> torch.Tensor:
+    """The values in the order in which they are stored."""
+    order = sorted(range(t.dim()), key=t.stride, reverse=True)
+    return t.permute(order).reshape(t.shape)
+
+
+def _storage_to_mps(storage: torch.UntypedStorage) -> Any:
+    if storage.device.type == "mps":
+        return storage
+    target = torch.empty(storage.nbytes(), dtype=torch.uint8, device="mps")
+    return target.untyped_storage().copy_(storage)
+
+
+class _GeneratorClass(wrapt.BaseObjectProxy):
+    """`torch.Generator`, whose branch for MPS older releases compile out."""
+
+    def __call__(self, device: Any = "cpu") -> torch.Generator:
+        if torch.device(device).type != "mps":
+            return self.__wrapped__(device)
+        generator = torch.mps._get_default_mps_generator().clone_state()
+        return generator.manual_seed(self.__wrapped__().initial_seed())
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
