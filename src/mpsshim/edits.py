@@ -1,0 +1,132 @@
+"""The changes that one patch makes, each with its undo. A patch's `apply` is given one."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import wrapt
+
+from _mpsshim_boot import warn
+
+from . import imports, wrappers
+from .wrappers import Handle, Wrapper
+
+# Handles are reused, so that a name imported from a patched module works after a disable and enable.
+_handles: dict[tuple[str, int, str], Handle] = {}
+_adopted: dict[int, list[dict[str, Any]]] = {}  # by handle: namespaces that had the original
+
+
+class Edits:
+    """`forced` is true when the patch's variable says `on`: version gates do not apply then.
+
+    `late` is true when the target was imported first, so other modules may hold its originals.
+    """
+
+    def __init__(self, name: str, forced: bool = False, late: bool = False) -> None:
+        self.name, self.forced, self.late = name, forced, late
+        self._undo: list[Callable[[], object]] = []
+        self._open = True
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        self._open = False
+        while self._undo:
+            self._undo.pop()()
+
+    def nested(self, name: str) -> "Edits":
+        """Edits that can be undone by themselves, and are undone with these at the latest."""
+        inner = Edits(f"{self.name}.{name}", self.forced)
+        self.on_undo(inner.undo)
+        return inner
+
+    def set(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute of a module or class."""
+        if name in vars(owner):
+            self.on_undo(functools.partial(setattr, owner, name, vars(owner)[name]))
+        else:
+            self.on_undo(functools.partial(delattr, owner, name))
+        setattr(owner, name, value)
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """Send calls of `owner.name` through `wrapper(original, *args, **kwargs)`.
+
+        A method's `self` is the first of `args`. Re-exports of a library's function are rebound.
+        """
+        key, known = (self.name, id(owner), name), None
+
+        def make(original: Any) -> Handle:
+            nonlocal known
+            known = _handles.get(key)
+            if known is not None and wrapt.unwrapped(known) is wrapt.unwrapped(original):
+                if wrapt.find_wrapper(original, known) is None:
+                    known.__wrapped__ = original
+                    return known
+            known = None
+            _handles[key] = wrappers.new_handle(original, owner, name)
+            wrappers.switch(_handles[key], None)
+            return _handles[key]
+
+        buried = _handles.get(key)
+        if buried is not None and wrapt.find_wrapper(getattr(owner, name), buried) is not None:
+            handle = buried  # left, switched off, under someone else's wrapper
+        else:
+            handle = wrapt.wrap_object(owner, name, make)
+        self.on_undo(functools.partial(_unwrap, owner, name, handle))
+        wrappers.switch(handle, wrapper)
+        if isinstance(owner, types.ModuleType):
+            if self.late and known is None:
+                _adopted[id(handle)] = list(_holders(name, handle.__wrapped__))
+            _rebind(owner, name, handle, handle.__wrapped__, handle)
+
+    def when_imported(self, module: str, apply: Callable[[types.ModuleType], None]) -> None:
+        """Make further edits once an optional module is there. Its import goes on if they fail."""
+
+        def guarded(loaded: types.ModuleType) -> None:
+            try:
+                if self._open:
+                    apply(loaded)
+            except Exception as error:
+                warn(f"{self.name} does not cover {module}: {type(error).__name__}: {error}")
+
+        self.on_undo(imports.watch(module, guarded))
+
+
+def _unwrap(owner: Any, name: str, handle: Handle) -> None:
+    wrappers.switch(handle, None)
+    # Under another library's plain closure it cannot be removed, and stays as a pass-through.
+    with contextlib.suppress(wrapt.WrapperNotOutermostError):
+        wrapt.unwrap_object(owner, name, handle, missing_ok=True)
+    if isinstance(owner, types.ModuleType):
+        _rebind(owner, name, handle, handle, handle.__wrapped__)
+
+
+def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: Any) -> None:
+    """Point the other names of a function at `new`."""
+    namespaces = list(_adopted.get(id(handle), ()))
+    package = owner.__name__.partition(".")[0]
+    if package != "torch":
+        namespaces += [vars(m) for n, m in _modules() if n.partition(".")[0] == package]
+    for namespace in namespaces:
+        if namespace.get(name) is old:
+            namespace[name] = new
+    # torch gives `__torch_function__` whatever the extension module holds under this name.
+    home = getattr(old, "__self__", None)
+    if isinstance(home, types.ModuleType) and vars(home).get(old.__name__) is old:
+        setattr(home, old.__name__, new)
+
+
+def _holders(name: str, original: Any) -> Iterator[dict[str, Any]]:
+    """Modules outside torch that did `from library import name` before the patch came."""
+    for module_name, module in _modules():
+        if vars(module).get(name) is original and module_name.partition(".")[0] != "torch":
+            yield vars(module)
+
+
+def _modules() -> list[tuple[str, types.ModuleType]]:
+    """Plain modules only: looking into a lazy one would load it."""
+    return [item for item in sys.modules.copy().items() if type(item[1]) is types.ModuleType]

@@ -1,0 +1,44 @@
+"""The backend's error messages, as regular expressions. Patches and hints recognise them here."""
+
+FLOAT64 = (
+    r"MPS framework doesn't support float64|float64 is not supported on MPS"
+    r"|Trying to convert (Complex)?Double to the MPS backend|Undefined type (Complex)?Double"
+)
+UNSUPPORTED_DTYPE = (
+    r"Trying to convert Float8\w+ to the MPS backend|Undefined type Float8"
+    r"|MPS BFloat16 is only supported on"
+)
+# Python turns the TypeError of an operator's kernel into this.
+OPERAND_TYPES = r"not supported between instances of 'Tensor'|unsupported operand type.*'Tensor' and 'Tensor'"
+MISSING_OP = r"is not currently implemented for the MPS device"
+REFUSED_INPUT = (
+    r"Adaptive pool MPS|Output channels > 65536|ConvTranspose 3D .*not supported on MPS"
+    r"|MPS: Unsupported|MPS device does not support \w+ for non-float"
+    r"|MPS does not support \w+ op with int64|cumulative ops are not yet supported for complex"
+    r"|Scatter reduce mean mode|convolution(_backward)?_overrideable"
+    r"|forward AD with (linear|max_pool2d) "
+)
+GENERATOR = (
+    r"Expected a 'mps(:0)?' (device type for generator|generator device) but found 'cpu'"
+    r"|Expected a 'cpu' (device type for generator|generator device) but found 'mps"
+)
+TORCH_API = (
+    rf"{GENERATOR}|invalid type: 'torch\.mps\.|unsupported autocast device_type 'mps'"
+    r'|tensor on device "cpu" to a storage on different device "mps'
+)
+MIXED_DEVICES = (
+    r"Expected all tensors to be on the same device|Placeholder storage has not been allocated"
+    r"|Passed CPU tensor to MPS op|Tensor for argument .* is on \S+,? but expected"
+    r"|Input type \(.*\) and (weight|bias) type \(.*\) should be the same"
+    r"|must be on the same device|indices should be either on cpu or on the same device"
+    r"|Expected tensor for argument .* to have the same device|are not at the same device"
+    r"|[Ee]xpected (self and mask|all inputs) to be on the same device"
+    r"|Tensor on device \S+ is not on the expected device"
+)
+NUMPY = r"can't convert \S+ device type tensor to numpy"
+NO_CUDA = (
+    r"Torch not compiled with CUDA enabled|Attempting to deserialize object on a CUDA device"
+    r"|Found no NVIDIA driver|No CUDA GPUs are available|[Cc]annot initialize CUDA|without ATen_cuda"
+    r"|not linked with support for cuda|type torch\.cuda\.\w+ not available|from the 'CUDA' backend"
+    r"|Tried to instantiate dummy base class|has no attribute '_cuda_|Cannot access accelerator device"
+)

@@ -1,0 +1,79 @@
+"""`GradScaler("mps")` works before torch 2.8.
+
+Without it: `unscale_` calls `.double()`, and both of the scaler's kernels are missing.
+Reported in https://github.com/pytorch/pytorch/issues/142397.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import events
+from ..edits import Edits
+from .shared import kernels, operands
+
+_PATCH = "grad_scaler"
+
+
+def apply(edits: Edits) -> None:
+    edits.wrap(torch.amp.GradScaler, "unscale_", _unscale)
+    kernels.intercept(edits, "aten::_amp_foreach_non_finite_check_and_unscale_", _check, rank=1)
+    kernels.intercept(edits, "aten::_amp_update_scale_", _update_scale, rank=1)
+
+
+def probe() -> None:
+    weight = torch.nn.Parameter(torch.ones(2, device="mps"))
+    scaler = torch.amp.GradScaler("mps")
+    scaler.scale(weight.square().sum()).backward()
+    scaler.step(torch.optim.SGD([weight], lr=0.25))
+    scaler.update()
+    assert weight.tolist() == [0.5, 0.5]
+
+
+class _StaysFloat32(Tensor):
+    """A float32 reciprocal equals the float64 one rounded to float32, so nothing is lost."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def double(self) -> Tensor:
+        return self
+
+
+def _unscale(unscale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    scale = getattr(scaler, "_scale", None)
+    if scale is None or not scale.is_mps:
+        return unscale(scaler, *args, **kwargs)
+    scaler._scale = scale.as_subclass(_StaysFloat32)
+    try:
+        return unscale(scaler, *args, **kwargs)
+    finally:
+        scaler._scale = scale
+
+
+def _check(op: Any, native: Any, grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
+    if grads:
+        finite = torch.stack([grad.isfinite().all() for grad in grads]).all()
+        found_inf.masked_fill_(~finite, 1.0)
+    for grad in grads:
+        grad.copy_(grad.float() * inverse.view(())) if grad.element_size() < 4 else grad.mul_(inverse.view(()))
+    what = "gradients were unscaled in float32, on the device"
+    events.record(_PATCH, "workaround", what, nbytes=operands.nbytes(grads))
+
+
+def _update_scale(
+    op: Any,
+    native: Any,
+    scale: Tensor,
+    tracker: Tensor,
+    found_inf: Tensor,
+    growth: float,
+    backoff: float,
+    interval: int,
+) -> Tensor:
+    """Three scalars go to the CPU's kernel, whose float64 product a float32 one would not match."""
+    state = torch.stack([scale.view(()), tracker.view(()).float(), found_inf.view(())]).cpu()
+    new_scale, new_tracker = state[0].clone(), state[1].int()
+    op(new_scale, new_tracker, state[2], growth, backoff, interval)
+    tracker.fill_(new_tracker.item())
+    return scale.fill_(new_scale.item())

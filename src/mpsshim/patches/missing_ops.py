@@ -1,0 +1,127 @@
+"""Every op with a CPU kernel and no MPS kernel runs: on the device if it can, else on the CPU.
+
+Without it: "The operator ... is not currently implemented for the MPS device", for 127 to 284 ops
+by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
+"""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from .. import events
+from ..edits import Edits
+from ..exceptions import StrictError
+from .shared import cpu_ops, decompositions, kernels, operands, trips
+from .shared.kernels import Key
+
+_PATCH = "missing_ops"
+_RUNS_ON_MPS = (
+    *("MPS", "CompositeImplicitAutograd", "CompositeExplicitAutograd"),
+    "CompositeExplicitAutogradNonFunctional",
+)
+# Other namespaces of torch itself, whose tensors MPS cannot hold or whose ops must not move.
+_TORCHS_OWN = {
+    *("aten", "prim", "prims", "c10d", "_c10d_functional", "c10d_functional", "_dtensor"),
+    *("quantized", "_quantized", "quantization", "sparse", "mkldnn", "mkl", "onednn", "symm_mem"),
+    *("mkldnn_prepacked", "prepacked", "inductor", "higher_order", "profiler", "rngprims", "_test"),
+}
+_thread = threading.local()
+
+
+class _NeedsCpu(Exception):
+    """A decomposition came to an op that is missing too: one trip for the whole is cheaper."""
+
+
+def apply(edits: Edits) -> None:
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    on_cpu = registered("CPU")
+    missing = set(on_cpu).difference(*map(registered, _RUNS_ON_MPS))
+    missing.update(name for name in on_cpu if kernels.is_ours(name) and kernels.is_missing(name))
+    others = _OtherPackages(edits)
+    for name in sorted(missing):
+        if name.startswith("aten::"):
+            kernels.intercept(edits, name, _run)
+        else:
+            others.cover(name)
+    edits.wrap(torch._ops._OpNamespace, "__getattr__", others.looked_up)
+    edits.wrap(torch.library.Library, "impl", others.registered)
+    cpu_ops.install(edits)
+
+
+def probe() -> None:
+    x = torch.tensor([0.1, 0.5, 0.9])
+    torch.testing.assert_close(torch.special.ndtri(x.to("mps")).cpu(), torch.special.ndtri(x))
+
+
+def _run(op: Any, native: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args = trips.with_tensors_for_numbers(op, args)
+    under_way = getattr(_thread, "under_way", ())
+    decomposition = decompositions.find(op)
+    if decomposition is not None and op not in under_way:
+        _thread.under_way = (*under_way, op)
+        try:
+            return _on_device(op, decomposition, args, kwargs)
+        except StrictError:
+            raise
+        except Exception:
+            pass  # the CPU kernel either copes or gives torch's own error
+        finally:
+            _thread.under_way = under_way
+    if under_way:
+        raise _NeedsCpu
+    return trips.on_cpu(op, args, kwargs, _PATCH, "no MPS kernel")
+
+
+def _on_device(op: Any, decomposition: Any, args: operands.Args, kwargs: operands.Kwargs) -> Any:
+    outs = {argument.name for argument in op._schema.arguments if argument.is_out}
+    result = decomposition(*args, **{k: v for k, v in kwargs.items() if k not in outs})
+    if targets := operands.targets(op, args, kwargs):
+        values = list(operands.tensors(result))
+        pairs = list(zip(targets, values, strict=True))
+        if outs and not all(torch.can_cast(value.dtype, t.dtype) for t, value in pairs):
+            raise _NeedsCpu
+        written = tuple(operands.write(target, value) for target, value in pairs)
+        result = written[0] if len(written) == 1 else written
+    what = f"{operands.name_of(op)} was built from other ops on the device"
+    events.record(_PATCH, "workaround", what, nbytes=operands.nbytes(result))
+    return result
+
+
+class _OtherPackages:
+    """Ops such as torchvision's, which are registered after torch is imported."""
+
+    def __init__(self, edits: Edits) -> None:
+        self._covered: dict[str, Edits] = {}
+        self._nested = functools.partial(edits.nested, "other_packages")
+
+    def cover(self, name: str) -> None:
+        if name.partition("::")[0] in _TORCHS_OWN or name in self._covered:
+            return
+        if kernels.has_kernel(name, Key.CPU) and kernels.is_missing(name):
+            self._covered[name] = self._nested()
+            kernels.intercept(self._covered[name], name, _run)
+
+    def looked_up(self, lookup: Any, namespace: Any, name: str, /) -> Any:
+        """A C++ extension's ops are first seen here; its backward ops never are, so scan for all."""
+        packet = lookup(namespace, name)
+        if namespace.name not in _TORCHS_OWN:
+            prefix = f"{namespace.name}::"
+            for op in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+                if op.startswith(prefix):
+                    self.cover(op)
+        return packet
+
+    def registered(self, impl: Any, library: Any, /, op_name: Any, *args: Any, **kwargs: Any) -> Any:
+        """A kernel registered from Python. Ours makes way, in case this one serves MPS."""
+        if library.ns in _TORCHS_OWN or not isinstance(op_name, (str, torch._ops.OpOverload)):
+            return impl(library, op_name, *args, **kwargs)
+        short = op_name if isinstance(op_name, str) else op_name.name()
+        name = f"{library.ns}::{short.rpartition('::')[2]}"
+        if name in self._covered:
+            self._covered.pop(name).undo()
+        result = impl(library, op_name, *args, **kwargs)
+        if torch._C._dispatch_has_kernel(name):
+            self.cover(name)
+        return result

@@ -1,0 +1,89 @@
+"""Give a float64 CPU tensor its float64 gradient when that gradient arrives on MPS.
+
+Autograd casts in C++, out of the wrappers' reach, so this takes a kernel on `_to_copy`. Such a
+kernel slows every cast, and is installed only once a graph is seen to need it.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...edits import Edits
+from ..shared import conversion, kernels
+from ..shared.conversion import NARROW
+
+_OP = "aten::_to_copy"
+_FIRST_CALLS = 3  # from each line; after these, calls 4, 8, 16, ... are looked at
+
+
+def install(edits: Edits) -> None:
+    wrapper = functools.partial(_run_backward, _Watch(edits))
+    edits.wrap(torch.autograd, "_engine_run_backward", wrapper)
+
+
+class _Watch:
+    def __init__(self, edits: Edits) -> None:
+        self.edits = edits
+        self.armed = False
+        self.calls: dict[tuple[str, int], int] = {}
+
+    def arm(self) -> None:
+        if not self.armed:
+            self.armed = True
+            kernels.intercept(self.edits, _OP, _to_copy)
+
+
+def _run_backward(watch: _Watch, run: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not watch.armed:
+        caller = sys._getframe(1).f_back or sys._getframe(1)
+        if caller.f_code.co_name == "backward" and caller.f_back:  # Tensor.backward
+            caller = caller.f_back
+        line = (caller.f_code.co_filename, caller.f_lasti)
+        count = watch.calls[line] = watch.calls.get(line, 0) + 1
+        if (count <= _FIRST_CALLS or not count & (count - 1)) and _needs_kernel(roots):
+            watch.arm()
+    try:
+        return run(roots, *args, **kwargs)
+    except (TypeError, RuntimeError) as error:
+        if conversion.is_refusal(error):
+            watch.arm()  # the graph is spent, but the next one will get through
+        raise
+
+
+def _needs_kernel(roots: Any) -> bool:
+    """Whether a gradient passes straight from MPS to a float64 tensor."""
+    with torch._C.DisableTorchFunction():
+        stack = [node for root in roots if (node := getattr(root, "grad_fn", None))]
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        on_mps = any(slot.device.type == "mps" for slot in _slots(node))
+        for following, index in node.next_functions:
+            if following is None:
+                continue
+            if on_mps and any(slot.dtype in NARROW for slot in _slots(following)[index:][:1]):
+                return True
+            if following not in seen:
+                seen.add(following)
+                stack.append(following)
+    return False
+
+
+def _slots(node: Any) -> list[Any]:
+    """The dtype and device of each gradient that a node takes."""
+    return list(getattr(node, "_input_metadata", ()))
+
+
+def _to_copy(op: Any, native: Any, t: Any, /, **kwargs: Any) -> Any:
+    if not isinstance(t, Tensor):  # a number that C++ had wrapped
+        return torch.full((), t, dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+    if kwargs.get("dtype") in NARROW and t.is_mps:
+        device = kwargs.get("device")
+        # The engine casts first and checks the device later; it allows that for scalars only.
+        engine_cast = t.dim() == 0 and torch._C._current_graph_task_id() >= 0
+        if engine_cast or (device is not None and device.type == "cpu"):
+            return conversion.to_cpu(t, kwargs["dtype"], "narrow_float64")
+    return native(t, **kwargs)

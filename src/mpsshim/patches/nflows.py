@@ -1,0 +1,55 @@
+"""nflows' normal distributions keep `_log_z` in float64; on MPS it becomes float32.
+
+Without it: "Cannot convert a MPS Tensor to float64 dtype" when a flow is moved to MPS, or built
+under a default device (nflows 0.14). Reported in https://github.com/sbi-dev/sbi/pull/912.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..edits import Edits
+from .shared import conversion
+from .shared.operands import MPS
+
+_CLASSES = ("StandardNormal", "ConditionalDiagonalNormal", "DiagonalNormal")
+_MODULE = "nflows.distributions.normal"
+
+
+def apply(edits: Edits) -> None:
+    normal = importlib.import_module(_MODULE)
+    for cls in (getattr(normal, name) for name in _CLASSES):
+        edits.wrap(cls, "__init__", _init)
+        edits.wrap(cls, "_apply", _apply)
+
+
+def probe() -> None:
+    normal = importlib.import_module(_MODULE).StandardNormal([2])
+    x = torch.ones(1, 2)
+    expected = normal.log_prob(x)
+    torch.testing.assert_close(normal.to("mps").log_prob(x.to("mps")).cpu(), expected)
+
+
+def _init(init: Any, distribution: Any, /, *args: Any, **kwargs: Any) -> None:
+    if torch.get_default_device().type != "mps":
+        return init(distribution, *args, **kwargs)
+    with torch.device("cpu"):
+        init(distribution, *args, **kwargs)
+    names = {id(t): name for name, t in distribution.named_buffers(recurse=False)}
+    distribution._apply(lambda t: conversion.move(t, MPS, "nflows", names.get(id(t))), recurse=False)
+    return None
+
+
+def _apply(apply: Any, distribution: Any, /, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    def narrowing(t: Tensor) -> Tensor:
+        try:
+            return fn(t)
+        except TypeError as error:
+            if t is not getattr(distribution, "_log_z", None) or not conversion.is_refusal(error):
+                raise
+        return conversion.to_mps(t, torch.float64, torch.float32, "nflows", "_log_z")
+
+    return apply(distribution, narrowing, *args, **kwargs)

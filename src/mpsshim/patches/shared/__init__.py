@@ -1,0 +1,1 @@
+"""Helpers that the patches share. Patches never import each other."""

@@ -1,0 +1,93 @@
+"""Cast to a narrower dtype, and say so if that destroys values rather than rounding them."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import attribution, callsites, environment, settings
+from ...exceptions import PrecisionWarning, StrictError
+from .operands import is_real
+
+EXACT_INTEGERS = 2**24  # float32 has every whole number up to here
+_LARGEST_ID = 2.0**63  # floats above this are all whole, and no ids or timestamps
+_AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
+_to = torch._C.TensorBase.to
+_warned: set[tuple[callsites.Site, callsites.Site]] = set()
+
+
+def checked_cast(t: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
+    """`t.to(dtype)`, with a PrecisionWarning if values are damaged."""
+    if t.dtype not in _AT_RISK or not is_real(t) or torch._C._get_tracing_state():
+        return _to(t, dtype)
+    observed = torch._C._len_torch_dispatch_stack() or torch.autograd.forward_ad._current_level >= 0
+    if observed or t.requires_grad:
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            _check(t.detach(), dtype, name)
+        return _to(t, dtype)
+    cast = _check(t, dtype, name)
+    return cast if type(t) is Tensor else _to(t, dtype)
+
+
+def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
+    cast = _cast_if_in_range(t, dtype)
+    in_range = cast is not None or not (t.is_floating_point() or t.is_complex())
+    if cast is None:
+        cast = _to(t, dtype)
+    if t.numel() == 0 or (in_range and _is_small(cast)):
+        return cast
+    sites, strict = callsites.locate(), settings.strict("precision")
+    if (strict or sites not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
+        (file, line), user = sites
+        called = f" (called from {user[0]}:{user[1]})" if user != sites[0] else ""
+        message = (
+            f"{file}:{line}{called}: narrowing {f'{name} ' if name else ''}to "
+            f"{str(dtype).removeprefix('torch.')} {problem}. Rescale or centre the data first, "
+            "or compute under @mpsshim.float64_on_cpu"
+        )
+        if strict:
+            raise StrictError(f"MPSSHIM_STRICT=precision: {message}")
+        attribution.warn_at(callsites.frames()[0], message, PrecisionWarning)
+        _warned.add(sites)
+    return cast
+
+
+def _cast_if_in_range(t: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """NumPy reads the processor's overflow and underflow flags, which costs no second pass."""
+    numpy: Any = sys.modules.get("numpy")
+    if numpy is None or t.dtype is not torch.float64 or dtype is not torch.float32 or not t.is_cpu:
+        return None
+    if not environment.matches(numpy.__version__, ">=1.24"):
+        return None
+    try:
+        with numpy.errstate(over="raise", under="raise", invalid="ignore"):
+            return torch.from_numpy(t.numpy().astype(numpy.float32))
+    except (FloatingPointError, RuntimeError, TypeError):
+        return None
+
+
+def _is_small(cast: Tensor) -> bool:
+    if cast.is_complex():
+        return False
+    low, high = torch.aminmax(cast)
+    return low.item() > -EXACT_INTEGERS and high.item() < EXACT_INTEGERS
+
+
+def _damage(wide: Tensor, narrow: Tensor) -> str | None:
+    if narrow.is_complex():
+        narrow = torch.view_as_real(narrow.resolve_conj())
+        wide = torch.view_as_real(wide.resolve_conj().cdouble())
+    for lost, outcome in (
+        (wide.isfinite() & narrow.isinf(), "infinity"),
+        ((wide != 0) & (narrow == 0), "zero"),
+    ):
+        if lost.any():
+            return f"turns {wide[lost][0].item()!r} into {outcome}"
+    large = (narrow.abs() >= EXACT_INTEGERS) & (narrow.abs() <= _LARGEST_ID)
+    whole = wide[large & (wide == wide.round())].unique()
+    met = (whole[1:].to(narrow.dtype) == whole[:-1].to(narrow.dtype)).nonzero()
+    if len(met):
+        first, second = (int(whole[int(met[0]) + step]) for step in (0, 1))
+        return f"makes the whole numbers {first} and {second} equal"
+    return None

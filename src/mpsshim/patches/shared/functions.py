@@ -1,0 +1,68 @@
+"""Find torch's Python functions by the arguments in their schemas, so that no list is typed out."""
+
+import functools
+import re
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+Function = tuple[Any, str]  # an owner, and the name under which it holds the function
+
+_ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+OPERATORS = [
+    name
+    for name in (
+        *(f"__{side}{op}__" for op in _ARITHMETIC.split() for side in ("", "r", "i")),
+        *(f"__{op}__" for op in ("eq", "ne", "lt", "le", "gt", "ge")),
+    )
+    if hasattr(torch.Tensor, name)
+]
+_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType)
+_PREFIXES = {"linalg_": torch.linalg, "special_": torch.special, "fft_": torch.fft}
+_WITHOUT_SCHEMA: list[Function] = [(torch, "asarray"), (torch.Tensor, "new_tensor")]
+
+
+@functools.cache
+def schemas() -> list[str]:
+    """Every aten schema up to its arrow, as in `sum.dim(Tensor self, ScalarType? dtype=None)`."""
+    every = map(str, torch._C._jit_get_all_schemas())
+    return [text[6:].partition(" -> ")[0] for text in every if text.startswith("aten::")]
+
+
+@functools.cache
+def op_names(pattern: str) -> frozenset[str]:
+    """The ops with an overload whose arguments match a regular expression."""
+    search = re.compile(pattern).search
+    return frozenset(s.partition("(")[0].partition(".")[0] for s in schemas() if search(s))
+
+
+def taking(argument: str) -> list[Function]:
+    """The public functions and tensor methods that have an argument of this name."""
+    found = list(named(op_names(rf" {argument}[=,)]")))
+    return found + _WITHOUT_SCHEMA if argument in ("dtype", "device") else found
+
+
+def named(ops: frozenset[str], internal: bool = False) -> Iterator[Function]:
+    """The functions that call these ops. `internal` adds those that torch's own Python calls."""
+    functional = vars(torch.nn.functional)
+    for op in sorted(ops):
+        if op.startswith("__") or (op.startswith("_") and not internal):
+            continue
+        places = [(torch, op), (torch.Tensor, op), (torch.nn.functional, op)]
+        places += [(m, op.removeprefix(p)) for p, m in _PREFIXES.items() if op.startswith(p)]
+        if internal and getattr(torch._C._nn, op, None) is not functional.get(op):
+            places.append((torch._C._nn, op))
+        if internal and not isinstance(vars(torch).get(op), _NATIVE):
+            places.append((torch._VF, op))
+        for owner, name in places:
+            lookup = vars(torch).get(name) if owner is torch else getattr(owner, name, None)
+            if isinstance(lookup, _NATIVE) or _stands_for_an_op(lookup):
+                yield owner, name
+
+
+def _stands_for_an_op(function: Any) -> bool:
+    """As `torch.norm` does, which goes to its op by a private route."""
+    is_python = isinstance(function, types.FunctionType)
+    return is_python and torch.jit._builtins._find_builtin(function) is not None

@@ -1,0 +1,136 @@
+"""Put Python in front of an op's MPS kernel. It sees backward, TorchScript and C++ callers too."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...edits import Edits
+
+Key = torch._C.DispatchKey
+Handler = Callable[..., Any]  # called as handler(op, native, *args, **kwargs)
+
+_MPS_KEYS = torch._C.DispatchKeySet(Key.MPS)
+_EXPLICIT = (Key.CompositeExplicitAutogradNonFunctional, Key.CompositeExplicitAutograd)
+
+
+def has_kernel(name: str, key: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def resolve(name: str) -> Any:
+    """The overload that the dispatcher calls `aten::sum.dim_IntList`."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def overloads(packet: str) -> list[str]:
+    """The dispatcher's names for the overloads of an op such as `aten::sum`."""
+    schemas = torch._C._jit_get_schemas_for_operator(packet)
+    names = (f"{packet}.{schema.overload_name}".rstrip(".") for schema in schemas)
+    return [name for name in names if torch._C._dispatch_has_kernel(name)]
+
+
+def intercept(edits: Edits, name: str, handler: Handler, rank: int = 0, whole: bool = False) -> None:
+    """Handle an overload's MPS calls. Handlers of a higher rank come first.
+
+    A composite op is taken above autograd, so its handler must be differentiable; `whole` asks for
+    that even where MPS has a kernel for the composite.
+    """
+    site = _sites.get(name) or _sites.setdefault(name, _Site(name))
+    entry = (rank, whole, handler)
+    edits.on_undo(functools.partial(site.remove, entry))
+    site.add(entry)
+
+
+def is_ours(name: str) -> bool:
+    return name in _sites and bool(_sites[name].entries)
+
+
+def is_missing(name: str) -> bool:
+    """Whether MPS has no way to run an overload, our own kernels aside."""
+    if is_ours(name):
+        return _sites[name].native is None
+    keys = (Key.MPS, Key.CompositeImplicitAutograd, *_EXPLICIT)
+    return not any(has_kernel(name, key) for key in keys)
+
+
+class _Site:
+    """The one registration that all the handlers of an overload share."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.entries: list[tuple[int, bool, Handler]] = []
+        self.library: Any = None
+        self.native: Any = None
+        self.chain: Any = None
+
+    def add(self, entry: tuple[int, bool, Handler]) -> None:
+        self.entries = sorted([*self.entries, entry], key=lambda e: e[0])
+        self._register()
+
+    def remove(self, entry: tuple[int, bool, Handler]) -> None:
+        self.entries = [e for e in self.entries if e is not entry]
+        self._register()
+
+    def _register(self) -> None:
+        if self.library is not None:
+            self.library.reset()
+        self.library = self.chain = None
+        if not self.entries:
+            return
+        keys, self.native = self._plan()
+        # Not torch.library.Library, which takes a stack trace for each of our hundreds of ops.
+        self.library = torch._C._dispatch_library("IMPL", self.name.partition("::")[0], "")
+        for key in keys:
+            register = functools.partial(self.library.impl, self.name, key)
+            if key == Key.BackendSelect:
+                register(self._select, True)
+            elif has_kernel(self.name, key):
+                with warnings.catch_warnings():  # torch warns that a kernel is overridden
+                    warnings.simplefilter("ignore")
+                    register(self._run)
+            else:
+                register(self._run)
+
+    def _plan(self) -> tuple[list[Any], Any]:
+        """Where to register, and how to reach the kernel that would have run."""
+        name, own = self.name, has_kernel(self.name, Key.MPS)
+        if has_kernel(name, Key.CompositeImplicitAutograd) and (
+            not own or any(whole for _, whole, _ in self.entries)
+        ):
+            return [Key.AutogradMPS, Key.MPS], self._via(Key.CompositeImplicitAutograd)
+        if own and hasattr(torch.library, "get_kernel"):
+            kernel = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, Key.MPS)
+            return [Key.MPS], functools.partial(kernel.call_boxed, _MPS_KEYS)
+        # A structured op's generic kernel allocates the result and calls the `.out` kernel.
+        for key in _EXPLICIT[:1] if own else _EXPLICIT:
+            if has_kernel(name, key):
+                return [Key.MPS], self._via(key)
+        if own:  # before torch 2.9 a kernel cannot be called once overridden: stand one key higher
+            return [Key.BackendSelect], lambda *a, **k: resolve(name).redispatch(_MPS_KEYS, *a, **k)
+        return [Key.MPS], None
+
+    def _via(self, key: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: resolve(self.name)._op_dk(key, *args, **kwargs)
+
+    def _select(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        below = keys.remove(Key.BackendSelect)
+        if below.highestPriorityTypeId() == Key.MPS:
+            return self._run(*args, **kwargs)
+        return resolve(self.name).redispatch(below, *args, **kwargs)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        chain = self.chain
+        if chain is None:  # built at the first call: most ops are never called
+            op, chain = resolve(self.name), self.native
+            for _, _, handler in self.entries:
+                chain = functools.partial(handler, op, chain)
+            self.chain = chain
+        return chain(*args, **kwargs)
+
+
+_sites: dict[str, _Site] = {}

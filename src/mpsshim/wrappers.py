@@ -1,0 +1,78 @@
+"""A wrapper that passes for the function inside it: in comparisons, pickles and TorchScript."""
+
+import functools
+import pkgutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+Wrapper = Callable[..., Any]  # called as wrapper(wrapped, *args, **kwargs)
+
+
+class Handle(wrapt.BaseObjectProxy):
+    """Stands in for a callable. Each has a class of its own, whose `__call__` is the wrapper bound
+    to the original, so that a call costs one Python frame, and none once it is switched off."""
+
+    def __init__(self, wrapped: Any, owner: Any, name: str) -> None:
+        super().__init__(wrapped)
+        self._self_home = (owner, name)
+        self._self_wrapper: Wrapper | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "__wrapped__":  # wrapt has spliced out the wrapper below this one
+            switch(self, self._self_wrapper)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickled by name, so that it loads where mpsshim is not installed."""
+        owner, name = self._self_home
+        if isinstance(owner, types.ModuleType):
+            return pkgutil.resolve_name, (f"{owner.__name__}:{name}",)
+        return getattr, (owner, name)
+
+    def __copy__(self) -> "Handle":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Handle":
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+class _MethodHandle(Handle):
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class _ClassHandle(Handle):
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return issubclass(subclass, self.__wrapped__)
+
+
+def new_handle(wrapped: Any, owner: Any, name: str) -> Handle:
+    if not callable(wrapped):
+        raise TypeError(f"{getattr(owner, '__name__', owner)}.{name} is no longer callable")
+    base: type[Handle] = Handle
+    if isinstance(wrapped, type):
+        base = _ClassHandle
+    elif hasattr(type(wrapped), "__get__"):
+        base = _MethodHandle
+    handle = type(base)("Handle", (base,), {})(wrapped, owner, name)
+    builtins = sys.modules.get("torch.jit._builtins")
+    if builtins and (op := builtins._find_builtin(wrapped)):
+        builtins._register_builtin(handle, op)
+    return handle
+
+
+def switch(handle: Handle, wrapper: Wrapper | None) -> None:
+    """Send the handle's calls through a wrapper or, with None, straight to the original."""
+    handle._self_wrapper = wrapper
+    call = functools.partial(wrapper, handle.__wrapped__) if wrapper else handle.__wrapped__
+    setattr(type(handle), "__call__", staticmethod(call))  # noqa: B010
