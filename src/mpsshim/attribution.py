@@ -13,8 +13,7 @@ from .leases import shared
 @shared
 def install(edits: Edits) -> None:
     """Python attributes a warning from C to the top frame, which may be ours; re-issue those."""
-    if hasattr(warnings, "_showwarnmsg"):
-        edits.wrap(warnings, "_showwarnmsg", _show)
+    edits.wrap_if_present(warnings, "_showwarnmsg", _show)
     edits.when_imported("torch._dynamo", lambda dynamo: _hide_from(dynamo.trace_rules))
 
 

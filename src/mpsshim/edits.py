@@ -57,31 +57,24 @@ class Edits:
 
         A method's `self` is the first of `args`. Re-exports of a library's function are rebound.
         """
-        key, known = (self.name, id(owner), name), None
-
-        def make(original: Any) -> Handle:
-            nonlocal known
-            known = _handles.get(key)
-            if known is not None and wrapt.unwrapped(known) is wrapt.unwrapped(original):
-                if wrapt.find_wrapper(original, known) is None:
-                    known.__wrapped__ = original
-                    return known
-            known = None
-            _handles[key] = wrappers.new_handle(original, owner, name)
-            wrappers.switch(_handles[key], None)
-            return _handles[key]
-
-        buried = _handles.get(key)
-        if buried is not None and wrapt.find_wrapper(getattr(owner, name), buried) is not None:
-            handle = buried  # left, switched off, under someone else's wrapper
+        key = (self.name, id(owner), name)
+        known = _handles.get(key)
+        if known is not None and wrapt.find_wrapper(getattr(owner, name), known) is not None:
+            handle = known  # it was left, switched off, under someone else's wrapper
         else:
-            handle = wrapt.wrap_object(owner, name, make)
+            handle = wrapt.wrap_object(owner, name, _handle_for, (known, owner, name))
+        _handles[key] = handle
         self.on_undo(functools.partial(_unwrap, owner, name, handle))
         wrappers.switch(handle, wrapper)
         if isinstance(owner, types.ModuleType):
-            if self.late and known is None:
+            if self.late and handle is not known:
                 _adopted[id(handle)] = list(_holders(name, handle.__wrapped__))
             _rebind(owner, name, handle, handle.__wrapped__, handle)
+
+    def wrap_if_present(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """For what only some releases have. `owner` may be None."""
+        if hasattr(owner, name):
+            self.wrap(owner, name, wrapper)
 
     def when_imported(self, module: str, apply: Callable[[types.ModuleType], None]) -> None:
         """Make further edits once an optional module is there. Its import goes on if they fail."""
@@ -94,6 +87,13 @@ class Edits:
                 warn(f"{self.name} does not cover {module}: {type(error).__name__}: {error}")
 
         self.on_undo(imports.watch(module, guarded))
+
+
+def _handle_for(original: Any, known: Handle | None, owner: Any, name: str) -> Handle:
+    if known is None or wrapt.unwrapped(known) is not wrapt.unwrapped(original):
+        return wrappers.new_handle(original, owner, name)
+    known.__wrapped__ = original
+    return known
 
 
 def _unwrap(owner: Any, name: str, handle: Handle) -> None:

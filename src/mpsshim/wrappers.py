@@ -65,10 +65,16 @@ def new_handle(wrapped: Any, owner: Any, name: str) -> Handle:
     elif hasattr(type(wrapped), "__get__"):
         base = _MethodHandle
     handle = type(base)("Handle", (base,), {})(wrapped, owner, name)
-    builtins = sys.modules.get("torch.jit._builtins")
-    if builtins and (op := builtins._find_builtin(wrapped)):
-        builtins._register_builtin(handle, op)
+    switch(handle, None)
+    if op := torchscript_op(wrapped):
+        sys.modules["torch.jit._builtins"]._register_builtin(handle, op)
     return handle
+
+
+def torchscript_op(function: Any) -> str | None:
+    """The op that TorchScript compiles a call of this function to."""
+    builtins = sys.modules.get("torch.jit._builtins")
+    return builtins._find_builtin(function) if builtins else None
 
 
 def switch(handle: Handle, wrapper: Wrapper | None) -> None:

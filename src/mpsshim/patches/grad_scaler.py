@@ -56,7 +56,9 @@ def _check(op: Any, native: Any, grads: list[Tensor], found_inf: Tensor, inverse
         finite = torch.stack([grad.isfinite().all() for grad in grads]).all()
         found_inf.masked_fill_(~finite, 1.0)
     for grad in grads:
-        grad.copy_(grad.float() * inverse.view(())) if grad.element_size() < 4 else grad.mul_(inverse.view(()))
+        grad.copy_(grad.float() * inverse.view(())) if grad.element_size() < 4 else grad.mul_(
+            inverse.view(())
+        )
     what = "gradients were unscaled in float32, on the device"
     events.record(_PATCH, "workaround", what, nbytes=operands.nbytes(grads))
 

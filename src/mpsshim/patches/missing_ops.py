@@ -113,7 +113,9 @@ class _OtherPackages:
                     self.cover(op)
         return packet
 
-    def registered(self, impl: Any, library: Any, /, op_name: Any, *args: Any, **kwargs: Any) -> Any:
+    def registered(
+        self, impl: Any, library: Any, /, op_name: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """A kernel registered from Python. Ours makes way, in case this one serves MPS."""
         if library.ns in _TORCHS_OWN or not isinstance(op_name, (str, torch._ops.OpOverload)):
             return impl(library, op_name, *args, **kwargs)

@@ -82,7 +82,9 @@ def _needs_help(module: nn.Module, device: Device, dtype: torch.dtype | None) ->
     return dtype in NARROW and any(t.is_mps for t in _state(module))
 
 
-def _convert(module: nn.Module, device: Device, dtype_for: DtypeFor, memory_format: Any = None) -> Any:
+def _convert(
+    module: nn.Module, device: Device, dtype_for: DtypeFor, memory_format: Any = None
+) -> Any:
     """One tensor at a time, through `_apply`, which keeps each parameter's identity."""
     names = _names(module)
 

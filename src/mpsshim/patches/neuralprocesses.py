@@ -39,7 +39,7 @@ def probe() -> None:
 
 
 def _in_float32(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _in_objective.get() and kwargs.get("dtype_lik") or not _is_on_mps(args):
+    if (_in_objective.get() and kwargs.get("dtype_lik")) or not _is_on_mps(args):
         return function(*args, **kwargs)
     if not kwargs.get("dtype_lik"):
         kwargs["dtype_lik"] = torch.float32

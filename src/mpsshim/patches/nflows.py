@@ -39,11 +39,15 @@ def _init(init: Any, distribution: Any, /, *args: Any, **kwargs: Any) -> None:
     with torch.device("cpu"):
         init(distribution, *args, **kwargs)
     names = {id(t): name for name, t in distribution.named_buffers(recurse=False)}
-    distribution._apply(lambda t: conversion.move(t, MPS, "nflows", names.get(id(t))), recurse=False)
+    distribution._apply(
+        lambda t: conversion.move(t, MPS, "nflows", names.get(id(t))), recurse=False
+    )
     return None
 
 
-def _apply(apply: Any, distribution: Any, /, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+def _apply(
+    apply: Any, distribution: Any, /, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+) -> Any:
     def narrowing(t: Tensor) -> Tensor:
         try:
             return fn(t)

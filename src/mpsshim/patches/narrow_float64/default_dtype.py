@@ -64,5 +64,7 @@ def _promoting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if result is NotImplemented:
             raise
     if result is NotImplemented and isinstance(args[-1], (torch.Tensor, int, float, complex)):
-        return promotion.repaired(function, args, kwargs, "narrow_float64")  # an operator's TypeError
+        return promotion.repaired(
+            function, args, kwargs, "narrow_float64"
+        )  # an operator's TypeError
     return result

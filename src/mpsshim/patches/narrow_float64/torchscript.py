@@ -28,8 +28,9 @@ _graphs: "weakref.WeakKeyDictionary[Any, tuple[bool, bool]]" = weakref.WeakKeyDi
 
 
 def install(edits: Edits) -> None:
-    edits.wrap(torch._C.ScriptFunction, "__call__", _call)
-    edits.wrap(torch._C.ScriptMethod, "__call__", _call)
+    for name in ("ScriptFunction", "ScriptMethod"):
+        if hasattr(torch._C, name):
+            edits.wrap(getattr(torch._C, name), "__call__", _call)
 
 
 def _call(call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:

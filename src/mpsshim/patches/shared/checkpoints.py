@@ -24,8 +24,8 @@ _unfilled: contextvars.ContextVar[list[Callable[[], object]]] = contextvars.Cont
 def install(edits: Edits) -> None:
     edits.wrap(torch._utils, "_rebuild_tensor", _rebuild)
     edits.wrap(torch._utils, "_rebuild_tensor_v3", _rebuild_v3)
-    edits.wrap(torch.serialization, "_legacy_load", _legacy_load)
-    edits.wrap(torch.jit, "load", _load_script)
+    edits.wrap_if_present(torch.serialization, "_legacy_load", _legacy_load)
+    edits.wrap_if_present(torch.jit, "load", _load_script)
     edits.when_imported("safetensors", lambda module: edits.wrap(module, "safe_open", _safe_open))
 
 

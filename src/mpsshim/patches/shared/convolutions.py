@@ -33,7 +33,9 @@ class Convolution:
             for key in ("stride", "padding", "dilation", "output_padding")
         }
         transposed = named.get("transposed", True)
-        return cls(named["input"], named["weight"], transposed=transposed, groups=named["groups"], **lists)
+        return cls(
+            named["input"], named["weight"], transposed=transposed, groups=named["groups"], **lists
+        )
 
     def reach(self, d: int) -> int:
         return self.dilation[d] * (self.weight.size(d + 2) - 1) + 1
@@ -71,7 +73,9 @@ def backward(named: dict[str, Any]) -> tuple[Tensor | None, ...]:
         return _rewritten(dataclasses.replace(c, input=x, weight=weight))
 
     found = (*gradients(convolve, [c.input, c.weight], grad), grad.sum([0, *range(2, grad.dim())]))
-    return tuple(g if wanted else None for g, wanted in zip(found, named["output_mask"], strict=True))
+    return tuple(
+        g if wanted else None for g, wanted in zip(found, named["output_mask"], strict=True)
+    )
 
 
 def _rewritten(c: Convolution) -> Tensor:
@@ -110,7 +114,9 @@ def _split_channels(c: Convolution) -> Tensor:
         return torch.cat([c.run(weight=half) for half in weight.chunk(2)], 1)
     if weight.size(1) == 1:
         raise NotImplementedError(f"a filter of size {tuple(weight.shape)} is too large for MPS")
-    first, second = (c.run(input=i, weight=w) for i, w in zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True))
+    first, second = (
+        c.run(input=i, weight=w) for i, w in zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)
+    )
     return first + second
 
 
@@ -125,7 +131,14 @@ def _as_ordinary(c: Convolution) -> Tensor:
         x = _window(x, d + 2, c.padding[d] - c.reach(d) + 1, size[d + 2] + c.reach(d) - 1)
     weight = c.weight.unflatten(0, (c.groups, -1)).transpose(1, 2).flatten(0, 1)
     weight, zeros = weight.flip(list(range(2, rank + 2))), [0] * rank
-    return c.run(input=x, weight=weight, stride=[1] * rank, padding=zeros, output_padding=zeros, transposed=False)
+    return c.run(
+        input=x,
+        weight=weight,
+        stride=[1] * rank,
+        padding=zeros,
+        output_padding=zeros,
+        transposed=False,
+    )
 
 
 def _window(x: Tensor, dim: int, start: int, length: int) -> Tensor:

@@ -72,7 +72,11 @@ def _take(x: Tensor, index: Tensor) -> Tensor:
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     if index.numel() != source.numel():
         raise ValueError
-    return x.reshape(-1).index_put([_flat_index(x, index)], source.reshape(-1), accumulate).view(x.shape)
+    return (
+        x.reshape(-1)
+        .index_put([_flat_index(x, index)], source.reshape(-1), accumulate)
+        .view(x.shape)
+    )
 
 
 def _flat_index(x: Tensor, index: Tensor) -> Tensor:
@@ -168,7 +172,9 @@ _OURS: dict[str, Decomposition] = {
     "_upsample_nearest_exact3d_backward": _upsample_backward("_upsample_nearest_exact3d"),
     "angle": _angle,
     "cauchy_": _cauchy,
-    "channel_shuffle": lambda x, groups: x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone(),
+    "channel_shuffle": lambda x, groups: (
+        x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()
+    ),
     "geometric_": _geometric,
     "hardshrink_backward": lambda grad, x, limit: grad.masked_fill(x.abs() <= limit, 0),
     "kthvalue": _kthvalue,

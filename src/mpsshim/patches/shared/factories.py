@@ -115,7 +115,11 @@ def _asked(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _by_way_of_the_cpu(function: Any, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
     """Values that come from outside are made in full precision first, so that damage is seen."""
-    name, asked, explicit = function.__name__, _asked(function, args, kwargs), _explicit(args, kwargs)
+    name, asked, explicit = (
+        function.__name__,
+        _asked(function, args, kwargs),
+        _explicit(args, kwargs),
+    )
     data = (*args[name == "new_tensor" :], kwargs.get(_FROM_DATA.get(name, "")))[0]
     plain = {key: value for key, value in kwargs.items() if key != "requires_grad"}
     if name in _FROM_DATA and isinstance(data, Tensor):

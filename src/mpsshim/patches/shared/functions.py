@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ...wrappers import torchscript_op
+
 Function = tuple[Any, str]  # an owner, and the name under which it holds the function
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -64,5 +66,4 @@ def named(ops: frozenset[str], internal: bool = False) -> Iterator[Function]:
 
 def _stands_for_an_op(function: Any) -> bool:
     """As `torch.norm` does, which goes to its op by a private route."""
-    is_python = isinstance(function, types.FunctionType)
-    return is_python and torch.jit._builtins._find_builtin(function) is not None
+    return isinstance(function, types.FunctionType) and torchscript_op(function) is not None

@@ -9,7 +9,9 @@ from torch import Tensor
 from .kernels import Key
 
 
-def gradients(forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+def gradients(
+    forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
+) -> list[Tensor]:
     """The gradients of `forward(*inputs)`. It works inside a kernel, where autograd is shut out."""
     with contextlib.ExitStack() as stack:
         for key in (Key.AutogradFunctionality, Key.ADInplaceOrView):

@@ -12,7 +12,6 @@ from ...edits import Edits
 Key = torch._C.DispatchKey
 Handler = Callable[..., Any]  # called as handler(op, native, *args, **kwargs)
 
-_MPS_KEYS = torch._C.DispatchKeySet(Key.MPS)
 _EXPLICIT = (Key.CompositeExplicitAutogradNonFunctional, Key.CompositeExplicitAutograd)
 
 
@@ -34,26 +33,33 @@ def overloads(packet: str) -> list[str]:
     return [name for name in names if torch._C._dispatch_has_kernel(name)]
 
 
-def intercept(edits: Edits, name: str, handler: Handler, rank: int = 0, whole: bool = False) -> None:
+def intercept(
+    edits: Edits,
+    name: str,
+    handler: Handler,
+    rank: int = 0,
+    whole: bool = False,
+    backend: str = "MPS",
+) -> None:
     """Handle an overload's MPS calls. Handlers of a higher rank come first.
 
     A composite op is taken above autograd, so its handler must be differentiable; `whole` asks for
     that even where MPS has a kernel for the composite.
     """
-    site = _sites.get(name) or _sites.setdefault(name, _Site(name))
+    site = _sites.setdefault((name, backend), _Site(name, backend))
     entry = (rank, whole, handler)
     edits.on_undo(functools.partial(site.remove, entry))
     site.add(entry)
 
 
 def is_ours(name: str) -> bool:
-    return name in _sites and bool(_sites[name].entries)
+    return (name, "MPS") in _sites and bool(_sites[name, "MPS"].entries)
 
 
 def is_missing(name: str) -> bool:
     """Whether MPS has no way to run an overload, our own kernels aside."""
     if is_ours(name):
-        return _sites[name].native is None
+        return _sites[name, "MPS"].native is None
     keys = (Key.MPS, Key.CompositeImplicitAutograd, *_EXPLICIT)
     return not any(has_kernel(name, key) for key in keys)
 
@@ -61,8 +67,8 @@ def is_missing(name: str) -> bool:
 class _Site:
     """The one registration that all the handlers of an overload share."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, backend: str) -> None:
+        self.name, self.key = name, getattr(Key, backend)
         self.entries: list[tuple[int, bool, Handler]] = []
         self.library: Any = None
         self.native: Any = None
@@ -98,28 +104,31 @@ class _Site:
 
     def _plan(self) -> tuple[list[Any], Any]:
         """Where to register, and how to reach the kernel that would have run."""
-        name, own = self.name, has_kernel(self.name, Key.MPS)
+        name, own = self.name, has_kernel(self.name, self.key)
         if has_kernel(name, Key.CompositeImplicitAutograd) and (
             not own or any(whole for _, whole, _ in self.entries)
         ):
-            return [Key.AutogradMPS, Key.MPS], self._via(Key.CompositeImplicitAutograd)
+            return [getattr(Key, f"Autograd{self.key.name}"), self.key], self._via(
+                Key.CompositeImplicitAutograd
+            )
+        keys = torch._C.DispatchKeySet(self.key)
         if own and hasattr(torch.library, "get_kernel"):
-            kernel = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, Key.MPS)
-            return [Key.MPS], functools.partial(kernel.call_boxed, _MPS_KEYS)
+            kernel = torch._C._dispatch_get_computed_kernel_for_dispatch_key(name, self.key)
+            return [self.key], functools.partial(kernel.call_boxed, keys)
         # A structured op's generic kernel allocates the result and calls the `.out` kernel.
         for key in _EXPLICIT[:1] if own else _EXPLICIT:
             if has_kernel(name, key):
-                return [Key.MPS], self._via(key)
+                return [self.key], self._via(key)
         if own:  # before torch 2.9 a kernel cannot be called once overridden: stand one key higher
-            return [Key.BackendSelect], lambda *a, **k: resolve(name).redispatch(_MPS_KEYS, *a, **k)
-        return [Key.MPS], None
+            return [Key.BackendSelect], lambda *a, **k: resolve(name).redispatch(keys, *a, **k)
+        return [self.key], None
 
     def _via(self, key: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: resolve(self.name)._op_dk(key, *args, **kwargs)
 
     def _select(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         below = keys.remove(Key.BackendSelect)
-        if below.highestPriorityTypeId() == Key.MPS:
+        if below.highestPriorityTypeId() == self.key:
             return self._run(*args, **kwargs)
         return resolve(self.name).redispatch(below, *args, **kwargs)
 
@@ -133,4 +142,4 @@ class _Site:
         return chain(*args, **kwargs)
 
 
-_sites: dict[str, _Site] = {}
+_sites: dict[tuple[str, str], _Site] = {}

@@ -16,7 +16,9 @@ def adaptive_average(x: Tensor, sizes: Sequence[int]) -> Tensor:
         cells = torch.arange(out, device=x.device).unsqueeze(1)
         starts, ends = cells * n // out, ((cells + 1) * n + out - 1) // out
         index = starts + torch.arange(n // out + 2, device=x.device)
-        windows = result.index_select(-1, index.clamp(max=n - 1).flatten()).unflatten(-1, index.shape)
+        windows = result.index_select(-1, index.clamp(max=n - 1).flatten()).unflatten(
+            -1, index.shape
+        )
         sums = windows.masked_fill(index >= ends, 0).sum(-1)
         result = (sums / (ends - starts).squeeze(1).to(sums.dtype)).movedim(-1, dim)
     return result.to(x.dtype).contiguous()

@@ -28,7 +28,8 @@ def repaired(function: Any, args: Args, kwargs: Kwargs, patch: str) -> Any:
         integers = {
             id(t)
             for t in found
-            if t.is_mps and not (t.is_floating_point() or t.is_complex())
+            if t.is_mps
+            and not (t.is_floating_point() or t.is_complex())
             and not (masks and t.dtype is torch.bool)
         } - written
         if masks or not integers:  # Python numbers are promoted too
@@ -46,7 +47,9 @@ def repaired(function: Any, args: Args, kwargs: Kwargs, patch: str) -> Any:
     result = function(*args, **kwargs)
     for t in operands.tensors(result):
         if t.dtype in conversion.WIDE:
-            conversion.record(patch, conversion.WIDE[t.dtype], t, "data" if scalars else "requested")
+            conversion.record(
+                patch, conversion.WIDE[t.dtype], t, "data" if scalars else "requested"
+            )
     return result
 
 

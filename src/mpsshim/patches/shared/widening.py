@@ -56,7 +56,9 @@ class _Widening(TorchFunctionMode):
             # An inference tensor has no version by which a write could be seen.
             with torch.inference_mode(False), torch.set_grad_enabled(t.requires_grad):
                 copy = t.to(CPU, copy=True)
-                copy = copy.to(torch.promote_types(t.dtype, torch.float64)) if _is_inexact(t) else copy
+                copy = (
+                    copy.to(torch.promote_types(t.dtype, torch.float64)) if _is_inexact(t) else copy
+                )
             self.copies[id(t)] = (t, copy, _version(copy))
         return self.copies[id(t)][1]
 

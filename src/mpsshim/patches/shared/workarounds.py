@@ -70,7 +70,9 @@ def install(edits: Edits, rows: Iterable[Workaround]) -> None:
         for path in row.functions.split():
             owner, _, name = f"torch.{path}".rpartition(".")
             wrapper = _looking_first if row.when else _calling_first
-            edits.wrap(pkgutil.resolve_name(owner), name, functools.partial(wrapper, row, edits.name))
+            edits.wrap(
+                pkgutil.resolve_name(owner), name, functools.partial(wrapper, row, edits.name)
+            )
 
 
 def _overloads(ops: str) -> list[str]:

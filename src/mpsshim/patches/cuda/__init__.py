@@ -1,0 +1,27 @@
+"""Code written for CUDA runs on MPS. Opt-in: it changes what a program means.
+
+Without it: "Torch not compiled with CUDA enabled", or a silent run on the CPU. Nine of 86 sampled
+MPS failure reports were of this kind. No class is replaced, so pickles and `isinstance` hold.
+"""
+
+import torch
+
+from ... import environment
+from ...edits import Edits
+from . import namespace, placement, training
+
+
+def unneeded() -> str | None:
+    if not environment.mps_available():
+        return "no MPS device"
+    return "CUDA is available" if torch.cuda.is_available() else None
+
+
+def apply(edits: Edits) -> None:
+    placement.install(edits)
+    namespace.install(edits)
+    training.install(edits)
+
+
+def probe() -> None:
+    assert torch.nn.Linear(2, 1).cuda()(torch.ones(1, 2, device="cuda:0")).is_mps

@@ -1,0 +1,165 @@
+"""The functions of `torch.cuda`, answered from MPS. torch's own calls get the truth."""
+
+import collections
+import contextlib
+import functools
+import os
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...edits import Edits
+from . import streams
+from .devices import FRAMEWORKS, caller, refuse, require_first
+
+_CAPABILITY = (7, 5)  # has float16 units, and is too old for code to try CUDA-only attention
+_DEFAULT_STREAM = streams.Stream()
+_peak = [0]
+
+
+def install(edits: Edits) -> None:
+    for name, answer in _AVAILABILITY.items():
+        edits.wrap(torch.cuda, name, functools.partial(_unless_from, FRAMEWORKS, answer))
+    for names, answer in _ANSWERS.items():
+        for name in names.split():
+            edits.wrap_if_present(
+                torch.cuda, name, functools.partial(_unless_from, {"torch"}, answer)
+            )
+    for name in ("range_push", "range_pop", "mark"):
+        edits.wrap(torch.cuda.nvtx, name, _nothing)
+    edits.wrap(
+        torch.cuda.memory,
+        "empty_cache",
+        functools.partial(_unless_from, {"torch"}, torch.mps.empty_cache),
+    )
+
+
+def _unless_from(
+    callers: set[str], answer: Any, original: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return (original if caller() in callers else answer)(*args, **kwargs)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _for_device(answer: Callable[[], Any]) -> Callable[..., Any]:
+    def checked(device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        require_first(device)
+        return answer()
+
+    return checked
+
+
+def _allocated() -> int:
+    """MPS keeps no peak, so the peak is the most that has been asked about."""
+    now = torch.mps.current_allocated_memory()
+    _peak[0] = max(_peak[0], now)
+    return now
+
+
+def _peak_allocated() -> int:
+    _allocated()
+    return _peak[0]
+
+
+def _reset_peak() -> None:
+    _peak[0] = torch.mps.current_allocated_memory()
+
+
+def _total_memory() -> int:
+    if hasattr(torch.mps, "recommended_max_memory"):
+        return torch.mps.recommended_max_memory()
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _memory_stats() -> dict[str, int]:
+    reserved = torch.mps.driver_allocated_memory()
+    figures = {"allocated": (_allocated(), _peak[0]), "active": (_allocated(), _peak[0])}
+    stats: dict[str, int] = collections.defaultdict(int)
+    for kind, (current, peak) in {**figures, "reserved": (reserved, reserved)}.items():
+        stats[f"{kind}_bytes.all.current"], stats[f"{kind}_bytes.all.peak"] = current, peak
+    return stats
+
+
+def _name() -> str:
+    return getattr(torch.backends.mps, "get_name", lambda: "Apple GPU")() + " (MPS)"
+
+
+def _properties() -> types.SimpleNamespace:
+    cores = getattr(torch.backends.mps, "get_core_count", lambda: 1)()
+    major, minor = _CAPABILITY
+    return types.SimpleNamespace(
+        name=_name(),
+        major=major,
+        minor=minor,
+        total_memory=_total_memory(),
+        multi_processor_count=cores,
+    )
+
+
+def _set_rng_states(states: Any) -> None:
+    for state in list(states)[:1]:
+        torch.mps.set_rng_state(state)
+
+
+def _no_graphs(*args: Any, **kwargs: Any) -> None:
+    refuse("CUDA graphs have no counterpart on MPS")
+
+
+def _has_bfloat16(*args: Any, **kwargs: Any) -> bool:
+    """Asked in order to choose a dtype for autocast, which takes bfloat16 from torch 2.6."""
+    return torch.__version__ >= "2.6" and torch.backends.mps.is_macos_or_newer(14, 0)
+
+
+_AVAILABILITY: dict[str, Callable[..., Any]] = {
+    "is_available": lambda: True,
+    "is_initialized": lambda: True,
+    "device_count": lambda: 1,
+    "is_bf16_supported": _has_bfloat16,
+}
+_ANSWERS: dict[str, Callable[..., Any]] = {
+    "init ipc_collect set_stream reset_accumulated_memory_stats": _nothing,
+    "current_device": lambda: 0,
+    "set_device": _for_device(_nothing),
+    "device": _for_device(contextlib.nullcontext),
+    "device_of stream": lambda *args, **kwargs: contextlib.nullcontext(),
+    "synchronize": _for_device(torch.mps.synchronize),
+    "manual_seed manual_seed_all": lambda seed: torch.mps.manual_seed(int(seed)),
+    "seed seed_all": torch.mps.seed,
+    "initial_seed": lambda: torch.mps._get_default_mps_generator().initial_seed(),
+    "get_rng_state": _for_device(torch.mps.get_rng_state),
+    "get_rng_state_all": lambda: [torch.mps.get_rng_state()],
+    "set_rng_state": lambda new_state, device=None: torch.mps.set_rng_state(new_state),
+    "set_rng_state_all": _set_rng_states,
+    "empty_cache": torch.mps.empty_cache,
+    "memory_allocated": _for_device(_allocated),
+    "max_memory_allocated": _for_device(_peak_allocated),
+    "memory_reserved max_memory_reserved memory_cached max_memory_cached": _for_device(
+        torch.mps.driver_allocated_memory
+    ),
+    "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": _for_device(
+        _reset_peak
+    ),
+    "mem_get_info": _for_device(
+        lambda: (_total_memory() - torch.mps.driver_allocated_memory(), _total_memory())
+    ),
+    "memory_stats": _for_device(_memory_stats),
+    "memory_summary": _for_device(
+        lambda: f"{_name()}: {_allocated()} of {_total_memory()} bytes allocated"
+    ),
+    "set_per_process_memory_fraction": lambda fraction, device=None: (
+        torch.mps.set_per_process_memory_fraction(float(fraction))
+    ),
+    "get_device_name": _for_device(_name),
+    "get_device_capability": _for_device(lambda: _CAPABILITY),
+    "get_device_properties": _for_device(_properties),
+    "is_current_stream_capturing is_tf32_supported": lambda: False,
+    "Event": streams.Event,
+    "Stream": streams.Stream,
+    "current_stream default_stream": _for_device(lambda: _DEFAULT_STREAM),
+    "CUDAGraph graph make_graphed_callables": _no_graphs,
+}

@@ -1,0 +1,62 @@
+"""Stand-ins for CUDA's streams and events. All work goes to one queue, so it is in order already."""
+
+import time
+from typing import Any
+
+import torch
+
+from ..shared.operands import MPS
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time: float | None = None
+
+    def record(self, stream: object = None) -> None:
+        torch.mps.synchronize()
+        self._time = time.perf_counter()
+
+    def wait(self, stream: object = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        if self._time is None or end_event._time is None:
+            raise RuntimeError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._time - self._time) * 1000
+
+
+class Stream:
+    device = MPS
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def wait_stream(self, stream: object) -> None:
+        pass
+
+    def wait_event(self, event: object) -> None:
+        pass
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def query(self) -> bool:
+        torch.mps.synchronize()
+        return True

@@ -1,0 +1,128 @@
+"""Mixed precision, DataParallel and fused optimizers on MPS, and errors for what cannot work."""
+
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import environment, events
+from ...edits import Edits
+from ..shared import operands
+from ..shared.operands import MPS
+from .devices import FRAMEWORKS, PATCH, caller, is_cuda, refuse, require_first
+
+
+def install(edits: Edits) -> None:
+    if environment.torch_is(">=2.5"):  # 2.4 has no autocast on MPS, and ignores CUDA's
+        edits.wrap(torch.autocast, "__init__", _autocast)
+        for name in ("custom_fwd", "custom_bwd"):
+            edits.wrap(torch.amp, name, _device_type_keyword)
+        for name in ("is_autocast_enabled", "get_autocast_dtype"):
+            edits.wrap(torch, name, _autocast_state)
+    edits.wrap(torch.amp.GradScaler, "__init__", _grad_scaler)
+    edits.wrap(nn.DataParallel, "__init__", _data_parallel_init)
+    edits.wrap(nn.DataParallel, "forward", _data_parallel_forward)
+    edits.wrap(nn.parallel, "data_parallel", _data_parallel)
+    for optimizer in vars(torch.optim).values():
+        is_optimizer = isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)
+        if is_optimizer and {"fused", "capturable"} & set(inspect.signature(optimizer).parameters):
+            edits.wrap(optimizer, "__init__", _optimizer)
+    edits.wrap_if_present(torch.distributed, "init_process_group", _init_process_group)
+    edits.when_imported("torch.utils.cpp_extension", lambda module: _no_extensions(edits, module))
+
+
+def _autocast(init: Any, context: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
+    init(context, "mps" if is_cuda(device_type) else device_type, *args, **kwargs)
+
+
+def _device_type_keyword(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_cuda(kwargs.get("device_type")):
+        kwargs["device_type"] = "mps"
+    return function(*args, **kwargs)
+
+
+def _autocast_state(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    device = args[0] if args else kwargs.get("device_type", "cuda")
+    if is_cuda(device) and caller() not in FRAMEWORKS:
+        return function("mps")
+    return function(*args, **kwargs)
+
+
+def _grad_scaler(
+    init: Any, scaler: Any, /, device: Any = "cuda", *args: Any, **kwargs: Any
+) -> None:
+    init(scaler, "mps" if is_cuda(device) else device, *args, **kwargs)
+
+
+def _data_parallel_init(
+    init: Any, wrapper: Any, /, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    """Without CUDA, DataParallel only calls its module. With one GPU it also moves things there."""
+    for device in device_ids or ():
+        require_first(device)
+    init(wrapper, module, None, *args, **kwargs)
+    module.to(MPS)
+
+
+def _data_parallel_forward(forward: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if any(p.is_mps for p in wrapper.parameters()):
+        args, kwargs = operands.map_tensors(lambda t: t.to(MPS), (args, kwargs))
+    return forward(wrapper, *args, **kwargs)
+
+
+def _data_parallel(
+    _: Any,
+    /,
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: Any = None,
+) -> Any:
+    if not isinstance(inputs, tuple):
+        inputs = () if inputs is None else (inputs,)
+    return nn.DataParallel(module, device_ids)(*inputs, **(module_kwargs or {}))
+
+
+def _optimizer(init: Any, optimizer: Any, /, params: Any, *args: Any, **kwargs: Any) -> None:
+    """MPS has fused kernels for some optimizers and releases only; the plain ones do the same sums."""
+    if (kwargs.get("fused") or kwargs.get("capturable")) and not isinstance(params, torch.Tensor):
+        params = [
+            {**p, "params": _listed(p["params"])} if isinstance(p, dict) else p for p in params
+        ]
+        if any(t.is_mps for t in operands.tensors(params)):
+            kwargs = {k: v for k, v in kwargs.items() if k not in ("fused", "capturable")}
+            events.record(PATCH, "workaround", "the optimizer runs unfused")
+    init(optimizer, params, *args, **kwargs)
+
+
+def _listed(params: Any) -> Any:
+    return params if isinstance(params, (torch.Tensor, set)) else list(params)
+
+
+def _init_process_group(init: Any, /, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if "nccl" in str(backend).lower():
+        refuse("NCCL needs NVIDIA GPUs; run one process, or use backend='gloo' with CPU tensors")
+    return init(backend, *args, **kwargs)
+
+
+def _no_extensions(edits: Edits, module: types.ModuleType) -> None:
+    for name in ("CUDAExtension", "load", "load_inline"):
+        edits.wrap(module, name, _extension)
+
+
+def _extension(build: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name, second = build.__name__, args[1] if len(args) > 1 else kwargs.get("sources", ())
+    if name == "load_inline":
+        needs_cuda = kwargs.get("cuda_sources") or (len(args) > 2 and args[2])
+    else:
+        sources = [second] if isinstance(second, str) else second
+        needs_cuda = name == "CUDAExtension" or any(
+            str(s).endswith((".cu", ".cuh")) for s in sources
+        )
+    if needs_cuda or kwargs.get("with_cuda"):
+        refuse("a CUDA extension cannot be built or run on a Mac; use its pure PyTorch version")
+    return build(*args, **kwargs)

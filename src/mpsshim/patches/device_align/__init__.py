@@ -1,0 +1,134 @@
+"""Operands on different devices are brought together. Opt-in: it changes what a program means.
+
+Without it: "Expected all tensors to be on the same device", or one of MPS's other wordings.
+Reported in https://github.com/huggingface/sentence-transformers/issues/2800 and for biVI.
+
+It uses wrappers rather than a `TorchFunctionMode`, which reaches one thread and costs more.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import environment, events, messages
+from ...edits import Edits
+from ..shared import conversion, functions, kernels, operands, promotion
+from . import copies
+from .repair import PATCH, aligned, is_mixed, place
+
+_MIXED = re.compile(messages.MIXED_DEVICES)
+_SEVERAL_TENSORS = r"Tensor(\([^)]*\))?\??\[\]|Tensor\b.*, Tensor\b(?!\(.!\) out$)"
+# Mixing devices is their purpose, or they read only their second tensor's shape.
+_NEVER_ALIGNED = {
+    "copy_",
+    "to",
+    "type_as",
+    "set_",
+    "is_set_to",
+    "view_as",
+    "expand_as",
+    "reshape_as",
+}
+# What torch's own Python code calls by a private name.
+_PRIVATE = ("_foreach_", "_fused_adam", "_fused_sgd", "_pad_", "_weight_norm")
+_IN_VF = {"lstm", "gru", "rnn_tanh", "rnn_relu", "einsum", "tensordot", "cdist", "stft", "istft"}
+_IN_VF |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
+
+
+def apply(edits: Edits) -> None:
+    names = functions.op_names(_SEVERAL_TENSORS) - _NEVER_ALIGNED
+    names = frozenset(n for n in names if not n.startswith("_") or n.startswith(_PRIVATE))
+    operators = [(Tensor, name) for name in (*functions.OPERATORS, "__setitem__")]
+    private = [(torch._VF, name) for name in sorted(_IN_VF)]
+    for owner, name in (*functions.named(names, internal=True), *operators, *private):
+        edits.wrap(owner, name, _looking_first if name.startswith(_PRIVATE[:3]) else _calling_first)
+    edits.wrap(Tensor, "numpy", _numpy)
+    # Wrapping `__getitem__` would make every tensor a sequence, and break `torch.tensor([t, u])`.
+    if environment.mps_available() or torch.version.cuda:
+        backend = "MPS" if environment.mps_available() else "CUDA"
+        kernels.intercept(edits, "aten::index.Tensor", _index, backend=backend)
+        kernels.intercept(edits, "aten::_index_put_impl_", _index_put, backend=backend)
+    edits.on_undo(copies.clear)
+
+
+def probe() -> None:
+    stray = torch.nn.Linear(2, 1)
+    result = stray(torch.ones(1, 2, device="mps"))
+    torch.testing.assert_close(result.cpu(), stray(torch.ones(1, 2)))
+
+
+def _calling_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Devices are checked before anything is written, so a refused call can be made again."""
+    try:
+        result = function(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:
+        if not (_MIXED.search(str(error)) or conversion.is_refusal(error)):
+            raise
+        result = _repaired(function, args, kwargs)
+        if result is NotImplemented:
+            raise
+    if result is NotImplemented and isinstance(args[-1], Tensor):  # an operator's TypeError
+        return _repaired(function, args, kwargs)
+    return result
+
+
+def _looking_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Ops on lists may write some tensors before they refuse another."""
+    columns = [arg for arg in args if isinstance(arg, (list, tuple))]
+    if len(columns) < 2 or not function.__name__.startswith("_foreach_"):
+        return function(*args, **kwargs)
+    if not any(is_mixed(row) for row in zip(*columns, strict=False)):
+        return function(*args, **kwargs)
+    results = []
+    for index in range(len(columns[0])):
+        row = tuple(
+            arg[index : index + 1] if isinstance(arg, (list, tuple)) else arg for arg in args
+        )
+        results.append(
+            aligned(function, row, kwargs) if is_mixed(row) else function(*row, **kwargs)
+        )
+    return args[0] if function.__name__.endswith("_") else tuple(result[0] for result in results)
+
+
+def _repaired(function: Any, args: operands.Args, kwargs: operands.Kwargs) -> Any:
+    found = list(operands.tensors((args, kwargs)))
+    if not is_mixed(found, scalars=True):
+        return NotImplemented
+    strays = [t for t in found if not t.is_mps]
+    written = {id(t) for t in operands.targets(function, args, kwargs)}
+    if all(t.dim() == 0 and t.dtype in conversion.NARROW and id(t) not in written for t in strays):
+        result = promotion.repaired(function, args, kwargs, PATCH)
+        if result is not NotImplemented:
+            return result
+    return aligned(function, args, kwargs)
+
+
+def _numpy(numpy: Any, t: Tensor, /, **kwargs: Any) -> Any:
+    try:
+        return numpy(t, **kwargs)
+    except TypeError as error:
+        if t.is_meta or not re.search(messages.NUMPY, str(error)):
+            raise
+    array = numpy(t.cpu(), **kwargs)
+    what = f"a tensor on {t.device} was copied to the CPU for NumPy"
+    events.record(PATCH, "moved", what, nbytes=array.nbytes, advice="call .cpu() first")
+    return array
+
+
+def _index(op: Any, native: Any, t: Tensor, indices: list[Tensor | None]) -> Tensor:
+    """The indices go to the table, which may be a whole data set, and the result comes back."""
+    far = [i for i in operands.tensors(indices) if not i.is_cpu and i.device != t.device]
+    if not far:
+        return native(t, indices)
+    result = op(t, [None if i is None else i.to(t.device) for i in indices])
+    return place(t, far[0].device, result) if t.is_cpu else result
+
+
+def _index_put(op: Any, native: Any, t: Tensor, indices: Any, values: Tensor, *rest: Any) -> Tensor:
+    """The backward of the above."""
+    if all(i.is_cpu or i.device == t.device for i in operands.tensors(indices)):
+        return native(t, indices, values, *rest)
+    near = [None if i is None else i.to(t.device) for i in indices]
+    return op(t, near, values.to(t.device).to(t.dtype), *rest)

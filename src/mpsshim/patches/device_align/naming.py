@@ -1,0 +1,52 @@
+"""Find what the program calls a stray tensor."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from ... import callsites
+
+_FRAMES = 4
+
+
+def name_of(t: Tensor) -> tuple[str, str] | None:
+    """The tensor's name, and that of what must be moved: its module, or itself."""
+    t = t if t._base is None else t._base
+    variables = list(_variables())
+    for name, value in variables:
+        if value is t:
+            return name, name
+    # The module that was left behind is the largest whose state is all on this device.
+    found: list[tuple[int, str, str]] = []
+    for name, value in variables:
+        if issubclass(type(value), nn.Module):
+            found += _in_module(t, name, value)  # type: ignore[arg-type]
+        elif name == "self":
+            attributes = getattr(value, "__dict__", {})
+            found += [(0, f"self.{k}", f"self.{k}") for k, v in attributes.items() if v is t]
+    return max(found, key=lambda candidate: candidate[0])[1:] if found else None
+
+
+def _in_module(t: Tensor, root_name: str, root: nn.Module) -> Iterator[tuple[int, str, str]]:
+    for path, module in root.named_modules(prefix=root_name):
+        state = dict((*module.named_parameters(), *module.named_buffers()))
+        for key, value in (*state.items(), *vars(module).items()):
+            if value is t:
+                whole = key in state and all(s.device == t.device for s in state.values())
+                yield (
+                    len(state) if whole else 0,
+                    f"{path}.{key}",
+                    path if whole else f"{path}.{key}",
+                )
+
+
+def _variables() -> Iterator[tuple[str, object]]:
+    frame = callsites.frames()[0]
+    for _ in range(_FRAMES):
+        if frame is None:
+            return
+        yield from list(frame.f_locals.items())
+        yield from list(frame.f_globals.items())
+        frame = frame.f_back
+        while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+            frame = frame.f_back

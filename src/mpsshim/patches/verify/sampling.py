@@ -1,0 +1,63 @@
+"""Which calls are worth checking."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..shared.operands import Args
+
+FIRST_CALLS = 3  # of each pattern; after these, calls 64, 128, 256, ... are checked
+_MOST_PATTERNS = 100_000
+# Their results are uninitialised, or depend on storage outside the tensors that they are given.
+_UNCHECKABLE = (
+    "empty",
+    "new_empty",
+    "resize",
+    "set_",
+    "as_strided",
+    "_local_scalar",
+    "record_stream",
+)
+# What a forward kernel saved for these differs between backends.
+_BACKEND_SPECIFIC = ("native_batch_norm_backward", "log_sigmoid_backward", "_embedding_bag")
+
+
+class Sampler:
+    """Counts calls by op and by the dtype, shape and strides of the tensors."""
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[object, ...], int] = {}
+
+    def wants(self, op: Any, args: Args) -> bool:
+        pattern: list[object] = [id(op)]
+        for arg in args:
+            if type(arg) is list and arg:
+                arg = arg[0]
+            if isinstance(arg, Tensor) and arg.layout is torch.strided and not arg.is_nested:
+                pattern += (arg.dtype, arg.shape, arg.stride(), arg.is_mps)
+        key = tuple(pattern)
+        count = self._calls[key] = self._calls.get(key, 0) + 1
+        if count <= FIRST_CALLS:
+            if len(self._calls) > _MOST_PATTERNS:
+                self.start_again()
+            return True
+        return count >= 64 and not count & (count - 1)
+
+    def start_again(self) -> None:
+        self._calls.clear()
+
+
+@functools.cache
+def can_check(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "torchvision"):
+        return False  # another package's op may have effects that must not happen twice
+    name = op._schema.name.partition("::")[2]
+    return not (
+        op.is_view
+        or torch.Tag.inplace_view in op.tags
+        or torch.Tag.nondeterministic_seeded in op.tags
+        or any(argument.name == "generator" for argument in op._schema.arguments)
+        or name.startswith(_UNCHECKABLE + _BACKEND_SPECIFIC)
+    )
