@@ -22,7 +22,9 @@ def _run_the_shadowed_one() -> None:
     folders = [os.path.realpath(entry) for entry in sys.path]
     here = os.path.realpath(os.path.dirname(__file__))
     later = folders[folders.index(here) :] if here in folders else folders
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [f for f in later if f != here])
+    spec = importlib.machinery.PathFinder.find_spec(
+        "sitecustomize", [f for f in later if f != here]
+    )
     if spec and spec.loader:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

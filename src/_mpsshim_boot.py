@@ -67,7 +67,7 @@ def warn(message: str) -> None:
 
 def say(text: str) -> None:
     """Write a line to stderr, if there is one."""
-    try:  # noqa: SIM105 - contextlib is not loaded yet
+    try:
         os.fstat(2)  # text buffered for a closed descriptor would change the exit status
         sys.stderr.write(text + "\n")
         sys.stderr.flush()

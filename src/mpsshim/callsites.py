@@ -3,7 +3,6 @@
 import enum
 import functools
 import os
-
 import sys
 import sysconfig
 from types import FrameType
@@ -36,7 +35,10 @@ def locate() -> tuple[Site, Site]:
     if nearest is None:
         return UNKNOWN, UNKNOWN
     where = (nearest.f_code.co_filename, nearest.f_lineno)
-    return where, where if user is None or user is nearest else (user.f_code.co_filename, user.f_lineno)
+    return where, where if user is None or user is nearest else (
+        user.f_code.co_filename,
+        user.f_lineno,
+    )
 
 
 def frames() -> tuple[FrameType | None, FrameType | None]:

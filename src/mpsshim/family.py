@@ -20,6 +20,7 @@ class _Head(NamedTuple):
 
     pid: int
     token: str
+    stderr: str  # which file that is
     request: str  # its MPSSHIM_REPORT; a child that is given another reports for itself
 
     @property
@@ -35,16 +36,21 @@ def join() -> None:
     global _head
     request = settings.read("MPSSHIM_REPORT")
     with contextlib.suppress(ValueError):
-        pid, token, theirs = os.environ.get(VARIABLE, "").split(":", 2)
+        pid, token, stderr, theirs = os.environ.get(VARIABLE, "").split(":", 3)
         if token.isalnum() and theirs == request and _is_alive(int(pid)):
-            _head = _Head(int(pid), token, request)
+            _head = _Head(int(pid), token, stderr, request)
             return
-    _head = _Head(os.getpid(), os.urandom(8).hex(), request)
+    _head = _Head(os.getpid(), os.urandom(8).hex(), _stderr(), request)
     os.environ[VARIABLE] = ":".join(map(str, _head))
 
 
 def is_head() -> bool:
     return _head is None or _head.pid == os.getpid()
+
+
+def shares_stderr() -> bool:
+    """Whether the head's summary will appear where this process's would."""
+    return _head is not None and _head.stderr == _stderr()
 
 
 def send(events: list[Event]) -> bool:
@@ -75,6 +81,14 @@ def close() -> None:
     if _head is not None and is_head():
         with contextlib.suppress(OSError):
             shutil.rmtree(_head.mailbox)
+
+
+def _stderr() -> str:
+    try:
+        file = os.fstat(2)
+    except OSError:
+        return ""
+    return f"{file.st_dev}.{file.st_ino}"
 
 
 def _is_alive(pid: int) -> bool:

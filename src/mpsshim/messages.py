@@ -9,7 +9,9 @@ UNSUPPORTED_DTYPE = (
     r"|MPS BFloat16 is only supported on"
 )
 # Python turns the TypeError of an operator's kernel into this.
-OPERAND_TYPES = r"not supported between instances of 'Tensor'|unsupported operand type.*'Tensor' and 'Tensor'"
+OPERAND_TYPES = (
+    r"not supported between instances of 'Tensor'|unsupported operand type.*'Tensor' and 'Tensor'"
+)
 MISSING_OP = r"is not currently implemented for the MPS device"
 REFUSED_INPUT = (
     r"Adaptive pool MPS|Output channels > 65536|ConvTranspose 3D .*not supported on MPS"

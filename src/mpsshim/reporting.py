@@ -43,7 +43,9 @@ class Report:
                 **{p: environment.version_of(p) for p in sorted(packages) if p in sys.modules},
             },
             "simulated": environment.is_simulated(),
-            "patches": {n: {"state": str(s.state), "reason": s.reason} for n, s in status().items()},
+            "patches": {
+                n: {"state": str(s.state), "reason": s.reason} for n, s in status().items()
+            },
             "events": [dataclasses.asdict(event) for event in self.events],
         }
 
@@ -53,7 +55,7 @@ class Report:
         count = len(self.events)
         lines = [f"mpsshim: {count} {'entry' if count == 1 else 'entries'} for this run{device}"]
         shown = self.events if count < SUMMARY_LINES else self.events[: SUMMARY_LINES - 2]
-        lines += ["  " + " ".join(_line(event).splitlines()) for event in shown]
+        lines += [f"  {describe(event)}" for event in shown]
         if len(shown) < count:
             lines.append(f"  and {count - len(shown)} more; MPSSHIM_REPORT=report.json lists all")
         return "\n".join(lines)
@@ -100,14 +102,16 @@ def _cost(event: Event) -> tuple[float, ...]:
     return event.kind == "finding", event.seconds, event.bytes, event.count
 
 
-def _line(event: Event) -> str:
+def describe(event: Event) -> str:
+    """An event on one line."""
     where = short(event.user_site)
     if event.site != event.user_site:
         where += f" via {short(event.site)}"
     figures = ", ".join(filter(None, (f"{event.count}x", _size(event.bytes), _time(event.seconds))))
     names = f": {_names(event, 3)}" if event.names else ""
     advice = f"; {event.advice}" if event.advice else ""
-    return f"{where}: {_what(event)}{names} [{event.patch}, {figures}]{advice}"
+    line = f"{where}: {_what(event)}{names} [{event.patch}, {figures}]{advice}"
+    return " ".join(line.splitlines())
 
 
 def _what(event: Event) -> str:

@@ -14,6 +14,7 @@ class Variable(NamedTuple):
     name: str
     values: str
     meaning: str
+    is_for_users: bool = True
 
 
 VARIABLES = (
@@ -35,14 +36,18 @@ VARIABLES = (
         "op names",
         "comma-separated ops to run on the CPU although MPS has a kernel; needs `missing_ops`",
     ),
-    Variable("MPSSHIM_SIMULATE", "1, 0", "provide a simulated `mps` device; independent of MPSSHIM"),
+    Variable(
+        "MPSSHIM_SIMULATE", "1, 0", "provide a simulated `mps` device; independent of MPSSHIM"
+    ),
     Variable(
         "MPSSHIM_SIMULATE_MACOS",
         "a version",
         "the macOS version that the simulator imitates; default: the newest",
     ),
     Variable("MPSSHIM_VERIFY_DIR", "a folder", "where `verify` writes its reproductions"),
-    Variable("MPSSHIM_PARENT", "set by mpsshim", "tells child processes who reports for them"),
+    Variable(
+        "MPSSHIM_PARENT", "", "tells child processes who reports for them", is_for_users=False
+    ),
 )
 
 
@@ -94,7 +99,9 @@ def check(patches: Iterable[str]) -> None:
         mode(patch)
     for name in sorted(os.environ):
         if name.upper().startswith("MPSSHIM_") and name not in known and read(name):
-            warn(f"{name} is no setting and is ignored; did you mean {nearest(name.upper(), known)}?")
+            warn(
+                f"{name} is no setting and is ignored; did you mean {nearest(name.upper(), known)}?"
+            )
     log_level()
     strict("patches")
 

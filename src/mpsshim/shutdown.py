@@ -20,6 +20,11 @@ def install() -> None:
     events.on_first_event.append(_watch_worker)
 
 
+def cancel() -> None:
+    """For the command line, whose own process has nothing to report."""
+    atexit.unregister(_finish)
+
+
 def _watch_worker() -> None:
     """A multiprocessing worker leaves without running `atexit`."""
     util = sys.modules.get("multiprocessing.util")
@@ -31,7 +36,7 @@ def _finish() -> None:
     if not family.is_head():
         found = events.snapshot()
         events.clear()
-        if found and not family.send(found):
+        if found and not (family.send(found) and family.shares_stderr()):
             _summarise(reporting.Report(found))
         return
     report = reporting.report()

@@ -33,7 +33,9 @@ def start(macos: Macos | None = None) -> None:
         if _device is not None:
             return
         if torch.backends.mps.is_built():
-            raise SimulatorError("this torch already has a real MPS backend; unset MPSSHIM_SIMULATE")
+            raise SimulatorError(
+                "this torch already has a real MPS backend; unset MPSSHIM_SIMULATE"
+            )
         if sys.platform != "linux":
             raise SimulatorError(f"it runs on Linux only, and this is {sys.platform}")
         from . import build, ops, python_side
@@ -99,7 +101,9 @@ def convolution_limit(elements: int) -> Iterator[None]:
 
 def _running() -> ctypes.CDLL:
     if _device is None:
-        raise SimulatorError("the simulator is not running; set MPSSHIM_SIMULATE=1 and import torch")
+        raise SimulatorError(
+            "the simulator is not running; set MPSSHIM_SIMULATE=1 and import torch"
+        )
     return _device
 
 

@@ -62,7 +62,9 @@ def _build_once(target: Path) -> None:
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if done.returncode:
-                raise SimulatorError(f"the C++ compiler {command[0]} failed:\n{done.stderr[-2000:]}")
+                raise SimulatorError(
+                    f"the C++ compiler {command[0]} failed:\n{done.stderr[-2000:]}"
+                )
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

@@ -33,7 +33,9 @@ _ALWAYS_ON_CPU = {
 def kernels(minor: int) -> dict[str, str]:
     """Each op that a Mac can run, with the kind of kernel that stands in for it."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    runnable = (op for op in _listed() - _NATIVE if op in _WHOLE or has_kernel(f"aten::{op}", "CPU"))
+    runnable = (
+        op for op in _listed() - _NATIVE if op in _WHOLE or has_kernel(f"aten::{op}", "CPU")
+    )
     return {
         **dict.fromkeys(runnable, "compute"),
         **dict.fromkeys(_METADATA, "metadata"),

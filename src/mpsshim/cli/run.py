@@ -1,0 +1,52 @@
+"""`mpsshim run`: set the variables and become `python`."""
+
+import argparse
+import os
+import sys
+
+from _mpsshim_boot import nearest, say
+
+from .. import registry, settings
+from . import startup
+
+# Without the .pth file: activate, then do what `python` would.
+_LAUNCHER = """
+import os, runpy, sys, mpsshim
+del sys.argv[0]
+if sys.argv[0] == "-m":
+    del sys.argv[0]
+    sys.path[0] = os.getcwd()
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+else:
+    sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def main(options: argparse.Namespace) -> int:
+    script = options.script[1:] if options.script[:1] == ["--"] else options.script
+    program = ["-m", *options.module, *options.script] if options.module else script
+    if not program:
+        options.error("name a script, or a module with -m")
+    variables = {**os.environ, **_variables(options)}
+    if problem := startup.pth_problem():
+        say(f"mpsshim: child processes will not be patched: {problem}")
+        program = ["-c", _LAUNCHER, *program]
+    os.execve(sys.executable, [sys.executable, *program], variables)
+
+
+def _variables(options: argparse.Namespace) -> dict[str, str]:
+    variables = {"MPSSHIM": "0" if settings.all_off() else "1"}
+    for flag in ("simulate", "strict", "verify"):
+        if getattr(options, flag):
+            variables[f"MPSSHIM_{flag.upper()}"] = "1"
+    if options.report:
+        variables["MPSSHIM_REPORT"] = options.report
+    patches = registry.discover()[0]
+    for mode, lists in (("on", options.enable), ("off", options.disable)):
+        for name in " ".join(lists).lower().replace("-", "_").replace(",", " ").split():
+            if name not in patches:
+                options.error(f"no patch is called {name}; did you mean {nearest(name, patches)}?")
+            if variables.setdefault(settings.variable_of(name), mode) != mode:
+                options.error(f"{name} is both enabled and disabled")
+    return variables
