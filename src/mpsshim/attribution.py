@@ -30,7 +30,7 @@ def warn_at(frame: FrameType | None, message: Warning | str, category: type[Warn
     )
 
 
-def _show(show: Any, /, message: warnings.WarningMessage) -> None:
+def _show(show: Any, /, message: Any) -> Any:
     if not callsites.is_ours(message.filename):
         return show(message)
     frame: FrameType | None = sys._getframe(1)
@@ -40,7 +40,9 @@ def _show(show: Any, /, message: warnings.WarningMessage) -> None:
         frame.f_globals.get("__warningregistry__", {}).clear()
     while frame is not None and callsites.is_ours(frame.f_code.co_filename):
         frame = frame.f_back
-    return show(message) if frame is None else warn_at(frame, message.message, message.category)
+    if frame is None:
+        return show(message)
+    warn_at(frame, message.message, message.category)
 
 
 def _hide_from(trace_rules: Any) -> None:

@@ -62,7 +62,7 @@ class Edits:
         if known is not None and wrapt.find_wrapper(getattr(owner, name), known) is not None:
             handle = known  # it was left, switched off, under someone else's wrapper
         else:
-            handle = wrapt.wrap_object(owner, name, _handle_for, (known, owner, name))
+            handle = wrapt.wrap_object(owner, name, _handle_for, (known, owner, name))  # type: ignore[arg-type]
         _handles[key] = handle
         self.on_undo(functools.partial(_unwrap, owner, name, handle))
         wrappers.switch(handle, wrapper)
@@ -116,8 +116,8 @@ def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: A
             namespace[name] = new
     # torch gives `__torch_function__` whatever the extension module holds under this name.
     home = getattr(old, "__self__", None)
-    if isinstance(home, types.ModuleType) and vars(home).get(old.__name__) is old:
-        setattr(home, old.__name__, new)
+    if isinstance(home, types.ModuleType) and vars(home).get(new.__name__) is old:
+        setattr(home, new.__name__, new)
 
 
 def _holders(name: str, original: Any) -> Iterator[dict[str, Any]]:

@@ -80,7 +80,7 @@ def _fire(name: str, module: ModuleType) -> None:
         _complete[name] = module
         callbacks = list(_callbacks[name])
     # wrapt forgets a hook that has fired, and has no public way to wait for a reload.
-    waiting = getattr(wrapt.importer, "_post_import_hooks", {})
+    waiting = getattr(sys.modules.get("wrapt.importer"), "_post_import_hooks", {})
     waiting.setdefault(name, []).append(functools.partial(_fire, name))
     for callback in callbacks:
         callback(module)

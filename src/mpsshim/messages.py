@@ -18,7 +18,7 @@ REFUSED_INPUT = (
     r"|MPS: Unsupported|MPS device does not support \w+ for non-float"
     r"|MPS does not support \w+ op with int64|cumulative ops are not yet supported for complex"
     r"|Scatter reduce mean mode|convolution(_backward)?_overrideable"
-    r"|forward AD with (linear|max_pool2d) "
+    r"|forward AD with (linear|max_pool2d) |max_pool2d .* is not infinitely differentiable"
 )
 GENERATOR = (
     r"Expected a 'mps(:0)?' (device type for generator|generator device) but found 'cpu'"

@@ -29,6 +29,9 @@ class Handle(wrapt.BaseObjectProxy):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickled by name, so that it loads where mpsshim is not installed."""
         owner, name = self._self_home
+        home = sys.modules.get(getattr(self, "__module__", None) or "")
+        if getattr(home, self.__name__, None) is self:
+            return self.__name__  # the very bytes that the original would give
         if isinstance(owner, types.ModuleType):
             return pkgutil.resolve_name, (f"{owner.__name__}:{name}",)
         return getattr, (owner, name)
@@ -44,7 +47,7 @@ class Handle(wrapt.BaseObjectProxy):
 
 
 class _MethodHandle(Handle):
-    def __get__(self, instance: object, owner: object = None) -> Any:
+    def __get__(self: Any, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
 
@@ -59,22 +62,17 @@ class _ClassHandle(Handle):
 def new_handle(wrapped: Any, owner: Any, name: str) -> Handle:
     if not callable(wrapped):
         raise TypeError(f"{getattr(owner, '__name__', owner)}.{name} is no longer callable")
-    base: type[Handle] = Handle
+    base: Any = Handle
     if isinstance(wrapped, type):
         base = _ClassHandle
     elif hasattr(type(wrapped), "__get__"):
         base = _MethodHandle
     handle = type(base)("Handle", (base,), {})(wrapped, owner, name)
     switch(handle, None)
-    if op := torchscript_op(wrapped):
-        sys.modules["torch.jit._builtins"]._register_builtin(handle, op)
+    builtins = sys.modules.get("torch.jit._builtins")  # TorchScript knows functions by identity
+    if builtins and (op := builtins._find_builtin(wrapped)):
+        builtins._register_builtin(handle, op)
     return handle
-
-
-def torchscript_op(function: Any) -> str | None:
-    """The op that TorchScript compiles a call of this function to."""
-    builtins = sys.modules.get("torch.jit._builtins")
-    return builtins._find_builtin(function) if builtins else None
 
 
 def switch(handle: Handle, wrapper: Wrapper | None) -> None:

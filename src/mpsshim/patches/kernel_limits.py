@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import environment
 from ..edits import Edits
-from .shared import convolutions, decompositions, pooling, substitution, workarounds
+from .shared import convolutions, decompositions, higher_order, pooling, substitution, workarounds
 from .shared.convolutions import MAX_OUTPUT_SIDE, Convolution
 from .shared.workarounds import Call, Workaround
 
@@ -165,6 +165,7 @@ ROWS = (
 
 def apply(edits: Edits) -> None:
     workarounds.install(edits, ROWS)
+    higher_order.install(edits)
     float8 = [v for k, v in vars(torch).items() if k.startswith("float8_")]
     # float16 holds every float8 value but those of e8m0, which is all exponent.
     wider = {d: torch.float32 if "e8m0" in str(d) else torch.float16 for d in float8}

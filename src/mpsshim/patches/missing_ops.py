@@ -56,7 +56,6 @@ def probe() -> None:
 
 
 def _run(op: Any, native: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args = trips.with_tensors_for_numbers(op, args)
     under_way = getattr(_thread, "under_way", ())
     decomposition = decompositions.find(op)
     if decomposition is not None and op not in under_way:

@@ -76,5 +76,6 @@ def _cholesky(cholesky: Any, a: Any, /) -> Any:
             break
         jitter = jitter.masked_fill(failed[..., None, None], step)
     what = f"Cholesky was retried with a relative jitter of {jitter.max().item():.0e}"
-    events.record(_PATCH, "workaround", what)
+    advice = "the covariance is too ill-conditioned for float32, so the value may be far off"
+    events.record(_PATCH, "workaround", what, advice=advice)
     return cholesky(a + jitter * diagonal)

@@ -57,8 +57,10 @@ def _any_generator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__
     if name.endswith("_like") or next(operands.tensors((args, kwargs)), None) is None:
         kwargs["device"] = operands.CPU
+    is_leaf = kwargs.pop("requires_grad", False)
     # The user chose this generator, so the trip is not one that MPSSHIM_STRICT=cpu forbids.
-    return trips.on_cpu(function, args, kwargs, _PATCH, "a CPU generator", asked=True)
+    result = trips.on_cpu(function, args, kwargs, _PATCH, "a CPU generator", asked=True)
+    return result.requires_grad_() if is_leaf else result
 
 
 def _autocast(init: Any, context: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:

@@ -38,11 +38,14 @@ def start(macos: Macos | None = None) -> None:
             )
         if sys.platform != "linux":
             raise SimulatorError(f"it runs on Linux only, and this is {sys.platform}")
-        from . import build, ops, python_side
+        # Not `from . import build`: that form imports the top-level package too.
+        from .build import library
+        from .ops import kernels
+        from .python_side import install
 
         minor, macos = int(torch.__version__.split(".")[1]), macos or NEWEST_MACOS
         fallback = _fallback_enabled(minor)
-        path = build.library()
+        path = library()
         try:
             device = ctypes.CDLL(str(path))
         except OSError as error:
@@ -50,7 +53,7 @@ def start(macos: Macos | None = None) -> None:
         device.sim_count.restype = device.sim_limit_convolution.restype = ctypes.c_int64
         advice = _missing_op_advice(minor, torch.version.git_version)
         device.sim_start(minor, macos[0] * 100 + macos[1], fallback, advice.encode())
-        for op, kind in ops.kernels(minor).items():
+        for op, kind in kernels(minor).items():
             device.sim_kernel(op.encode(), kind.encode())
         _device = device
         for index, row in enumerate(FAULTS):
@@ -58,7 +61,7 @@ def start(macos: Macos | None = None) -> None:
                 words = (f"aten::{op}", row.condition, row.effect, row.message)
                 device.sim_fault(index, *(word.encode() for word in words))
             _switch(index, row.exists_in(minor, macos))
-        python_side.install(minor, lambda name: any(FAULTS[i].name == name for i in _active))
+        install(minor, lambda name: any(FAULTS[i].name == name for i in _active))
 
 
 def is_running() -> bool:

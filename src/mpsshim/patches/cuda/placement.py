@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.utils._device
 from torch import Tensor, nn
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ... import events
 from ...edits import Edits
@@ -24,6 +25,8 @@ def install(edits: Edits) -> None:
     edits.wrap(torch, "Generator", _first_argument)
     edits.wrap(torch.utils._device.DeviceContext, "__init__", _to)
     edits.wrap(Tensor, "cuda", _tensor_cuda)
+    if "cuda" in vars(FunctionalTensor):  # what `torch.compile` traces with
+        edits.wrap(FunctionalTensor, "cuda", _tensor_cuda)
     edits.wrap(nn.Module, "cuda", _module_cuda)
     edits.set(Tensor, "is_cuda", property(_is_cuda))
     edits.wrap(Tensor, "record_stream", lambda original, t, stream: None)
@@ -128,9 +131,8 @@ class _TensorType(type):
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         target = translate("cuda" if device is None else device)
-        if len(args) == 1 and (isinstance(args[0], Tensor) or hasattr(args[0], "__array__")):
-            if getattr(args[0], "ndim", 0) or isinstance(args[0], Tensor):
-                return torch.as_tensor(args[0], dtype=cls.dtype, device=target)
+        if len(args) == 1 and (isinstance(args[0], Tensor) or getattr(args[0], "ndim", 0)):
+            return torch.as_tensor(args[0], dtype=cls.dtype, device=target)
         return getattr(torch, cls.__name__)(*args).to(MPS)
 
     def __instancecheck__(cls, value: object) -> bool:

@@ -33,15 +33,16 @@ _NEVER_ALIGNED = {
 }
 # What torch's own Python code calls by a private name.
 _PRIVATE = ("_foreach_", "_fused_adam", "_fused_sgd", "_pad_", "_weight_norm")
-_IN_VF = {"lstm", "gru", "rnn_tanh", "rnn_relu", "einsum", "tensordot", "cdist", "stft", "istft"}
-_IN_VF |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
+_RECURRENT = [
+    f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
+]
 
 
 def apply(edits: Edits) -> None:
     names = functions.op_names(_SEVERAL_TENSORS) - _NEVER_ALIGNED
     names = frozenset(n for n in names if not n.startswith("_") or n.startswith(_PRIVATE))
     operators = [(Tensor, name) for name in (*functions.OPERATORS, "__setitem__")]
-    private = [(torch._VF, name) for name in sorted(_IN_VF)]
+    private = [(torch._VF, name) for name in _RECURRENT]
     for owner, name in (*functions.named(names, internal=True), *operators, *private):
         edits.wrap(owner, name, _looking_first if name.startswith(_PRIVATE[:3]) else _calling_first)
     edits.wrap(Tensor, "numpy", _numpy)

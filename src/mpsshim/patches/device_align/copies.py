@@ -77,6 +77,6 @@ class _StandIn(torch.autograd.Function):
         return copy[0].detach()
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
         device, dtype = context.home
         return grad.to(device).to(dtype), None

@@ -1,6 +1,9 @@
 """Find what the program calls a stray tensor."""
 
+import inspect
+import sys
 from collections.abc import Iterator
+from types import FrameType
 
 from torch import Tensor, nn
 
@@ -45,8 +48,18 @@ def _variables() -> Iterator[tuple[str, object]]:
     for _ in range(_FRAMES):
         if frame is None:
             return
-        yield from list(frame.f_locals.items())
+        yield from _locals(frame)
         yield from list(frame.f_globals.items())
         frame = frame.f_back
         while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
             frame = frame.f_back
+
+
+def _locals(frame: FrameType) -> list[tuple[str, object]]:
+    """Before Python 3.13, looking leaves a snapshot in the frame that keeps its tensors alive."""
+    names = frame.f_locals
+    items = list(names.items())
+    is_snapshot = type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and sys.getrefcount(names) <= 3:  # the program has not kept its `locals()`
+        names.clear()
+    return items

@@ -77,9 +77,7 @@ def _slots(node: Any) -> list[Any]:
     return list(getattr(node, "_input_metadata", ()))
 
 
-def _to_copy(op: Any, native: Any, t: Any, /, **kwargs: Any) -> Any:
-    if not isinstance(t, Tensor):  # a number that C++ had wrapped
-        return torch.full((), t, dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+def _to_copy(op: Any, native: Any, t: Tensor, /, **kwargs: Any) -> Any:
     if kwargs.get("dtype") in NARROW and t.is_mps:
         device = kwargs.get("device")
         # The engine casts first and checks the device later; it allows that for scalars only.

@@ -55,7 +55,7 @@ def _involves_mps(script: Any, args: operands.Args, kwargs: operands.Kwargs) -> 
         return True
     if not isinstance(script, torch._C.ScriptMethod):
         return False
-    state = torch._C._jit_debug_module_iterators(script.owner)
+    state = torch._C._jit_debug_module_iterators(script.owner)  # type: ignore[attr-defined]
     return any(t.is_mps for t in operands.tensors((state["parameters_r"], state["buffers_r"])))
 
 

@@ -35,7 +35,11 @@ def _to(to: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         return to(t, *args, **kwargs)
     if t.dtype not in SUBSTITUTES:
         for value in (*args, *kwargs.values()) if kwargs else args:
-            if value in SUBSTITUTES if type(value) is _Dtype else isinstance(value, Tensor):
+            kind = type(value)
+            if kind is _Dtype:
+                if value in SUBSTITUTES:
+                    break
+            elif kind is type or isinstance(value, Tensor):  # `float` means float64
                 break
         else:
             return to(t, *args, **kwargs)
@@ -66,7 +70,7 @@ def _type(type_: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _type_as(type_as: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    other = args[0] if args else kwargs.get("other")
+    other: Any = args[0] if args else kwargs.get("other")
     if _differ(t, other) and (result := convert(t, other.device, other.dtype)) is not None:
         return result
     return type_as(t, *args, **kwargs)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._weights_only_unpickler
 from torch import Tensor
 
 from ...edits import Edits
@@ -24,6 +25,7 @@ _unfilled: contextvars.ContextVar[list[Callable[[], object]]] = contextvars.Cont
 def install(edits: Edits) -> None:
     edits.wrap(torch._utils, "_rebuild_tensor", _rebuild)
     edits.wrap(torch._utils, "_rebuild_tensor_v3", _rebuild_v3)
+    torch._weights_only_unpickler._get_allowed_globals.cache_clear()  # it may hold the original
     edits.wrap_if_present(torch.serialization, "_legacy_load", _legacy_load)
     edits.wrap_if_present(torch.jit, "load", _load_script)
     edits.when_imported("safetensors", lambda module: edits.wrap(module, "safe_open", _safe_open))

@@ -126,7 +126,8 @@ def _as_ordinary(c: Convolution) -> Tensor:
     if any(step > 1 for step in c.stride):
         sides = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], c.stride, strict=True)]
         x = x.new_zeros((*x.shape[:2], *sides))
-        x[(..., *(slice(None, None, step) for step in c.stride))] = c.input
+        spread: Any = (..., *(slice(None, None, step) for step in c.stride))
+        x[spread] = c.input
     for d in range(rank):
         x = _window(x, d + 2, c.padding[d] - c.reach(d) + 1, size[d + 2] + c.reach(d) - 1)
     weight = c.weight.unflatten(0, (c.groups, -1)).transpose(1, 2).flatten(0, 1)

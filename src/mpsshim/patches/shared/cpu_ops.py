@@ -55,7 +55,6 @@ def _on_cpu(op: Any, native: Any, /, *args: Any, **kwargs: Any) -> Any:
         return native(*args, **kwargs)  # the backend uses this op to make the copies
     _thread.travelling = True
     try:
-        args = trips.with_tensors_for_numbers(op, args)
         return trips.on_cpu(op, args, kwargs, "missing_ops", VARIABLE, asked=True)
     finally:
         _thread.travelling = False

@@ -77,7 +77,7 @@ def _is_small(cast: Tensor) -> bool:
 def _damage(wide: Tensor, narrow: Tensor) -> str | None:
     if narrow.is_complex():
         narrow = torch.view_as_real(narrow.resolve_conj())
-        wide = torch.view_as_real(wide.resolve_conj().cdouble())
+        wide = torch.view_as_real(wide.resolve_conj().to(torch.complex128))
     for lost, outcome in (
         (wide.isfinite() & narrow.isinf(), "infinity"),
         ((wide != 0) & (narrow == 0), "zero"),

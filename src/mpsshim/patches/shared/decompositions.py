@@ -38,7 +38,7 @@ def find(op: Any) -> Decomposition | None:
         return _OURS.get(name) or _OURS[name.removesuffix("_")]
     if name not in _FROM_TORCH:
         return None
-    table = torch._decomp.decomposition_table
+    table: Any = torch._decomp.decomposition_table
     siblings = map(kernels.resolve, kernels.overloads(op._schema.name))
     plain = (o for o in siblings if not o._schema.is_mutable and _inputs(o) == _inputs(op))
     return table.get(next(plain, None))

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from ...wrappers import torchscript_op
-
 Function = tuple[Any, str]  # an owner, and the name under which it holds the function
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -56,14 +54,10 @@ def named(ops: frozenset[str], internal: bool = False) -> Iterator[Function]:
         places += [(m, op.removeprefix(p)) for p, m in _PREFIXES.items() if op.startswith(p)]
         if internal and getattr(torch._C._nn, op, None) is not functional.get(op):
             places.append((torch._C._nn, op))
-        if internal and not isinstance(vars(torch).get(op), _NATIVE):
-            places.append((torch._VF, op))
+        public = vars(torch).get(op)
+        if isinstance(public, types.FunctionType) or (internal and public is None):
+            places.append((torch._VF, op))  # where a Python function such as `norm` ends up
         for owner, name in places:
             lookup = vars(torch).get(name) if owner is torch else getattr(owner, name, None)
-            if isinstance(lookup, _NATIVE) or _stands_for_an_op(lookup):
+            if isinstance(lookup, _NATIVE):
                 yield owner, name
-
-
-def _stands_for_an_op(function: Any) -> bool:
-    """As `torch.norm` does, which goes to its op by a private route."""
-    return isinstance(function, types.FunctionType) and torchscript_op(function) is not None

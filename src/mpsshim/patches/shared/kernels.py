@@ -19,6 +19,7 @@ def has_kernel(name: str, key: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
+@functools.cache
 def resolve(name: str) -> Any:
     """The overload that the dispatcher calls `aten::sum.dim_IntList`."""
     namespace, _, rest = name.partition("::")
@@ -130,7 +131,7 @@ class _Site:
         below = keys.remove(Key.BackendSelect)
         if below.highestPriorityTypeId() == self.key:
             return self._run(*args, **kwargs)
-        return resolve(self.name).redispatch(below, *args, **kwargs)
+        return resolve(self.name).redispatch(below, *_as_declared(self.name, args), **kwargs)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         chain = self.chain
@@ -139,7 +140,24 @@ class _Site:
             for _, _, handler in self.entries:
                 chain = functools.partial(handler, op, chain)
             self.chain = chain
-        return chain(*args, **kwargs)
+        return chain(*_as_declared(self.name, args), **kwargs)
+
+
+def _as_declared(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A Python kernel is given plain numbers where C++ had wrapped them in tensors."""
+    for position in _tensor_positions(name):
+        if position < len(args) and isinstance(args[position], (int, float, complex)):
+            like = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+            dtype = None if like is None else torch.result_type(like, args[position])
+            number = torch.tensor(args[position], dtype=dtype, device="cpu")
+            args = (*args[:position], number, *args[position + 1 :])
+    return args
+
+
+@functools.cache
+def _tensor_positions(name: str) -> list[int]:
+    arguments = enumerate(resolve(name)._schema.arguments)
+    return [index for index, argument in arguments if isinstance(argument.type, torch.TensorType)]
 
 
 _sites: dict[tuple[str, str], _Site] = {}

@@ -59,19 +59,6 @@ def on_cpu(
     return result
 
 
-def with_tensors_for_numbers(op: Any, args: Args) -> Args:
-    """A Python kernel is given plain numbers where C++ had wrapped them in tensors."""
-    like = next(operands.tensors(args), None)
-    if like is None:
-        return args
-    return tuple(
-        torch.tensor(value, dtype=torch.result_type(like, value), device=CPU)
-        if isinstance(value, (int, float, complex)) and isinstance(formal.type, torch.TensorType)
-        else value
-        for value, formal in zip(args, op._schema.arguments, strict=False)
-    )
-
-
 def _side_outputs(function: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     if not hasattr(function, "_schema") or "backward" in function._schema.name:
         return []

@@ -57,7 +57,7 @@ class Verifier(TorchDispatchMode):
             expected = _on_cpu(op, *inputs)
             if expected is not None:
                 actual = [t.detach().cpu() for t in comparison.results_of(op, args, kwargs, result)]
-                self._judge(findings.Case(op, *inputs, strides), actual, expected)
+                self._judge(findings.Case(op, inputs[0], inputs[1], strides), actual, expected)
         return result
 
     def _judge(self, case: findings.Case, actual: list[Tensor], expected: list[Tensor]) -> None:

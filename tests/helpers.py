@@ -1,0 +1,97 @@
+"""What the tests share."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+TORCH = int(torch.__version__.split(".")[1])
+SIMULATED = sys.platform != "darwin"
+REFUSED = (TypeError, RuntimeError)
+
+has_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has none")
+
+
+def needs(*packages):
+    absent = [name for name in packages if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(absent), reason=f"{absent} not installed")
+
+
+def clean_environment(**variables):
+    """With an mps device and no other setting of the shim's. None removes a variable."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("MPSSHIM")}
+    environment |= {"MPSSHIM_SIMULATE": "1"} if SIMULATED else {}
+    return {k: str(v) for k, v in (environment | variables).items() if v is not None}
+
+
+def command(*words, python=sys.executable, status=0, cwd=None, **variables):
+    done = subprocess.run(
+        [python, *map(str, words)],
+        env=clean_environment(**variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert status is None or done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def run(code, *options, **settings):
+    return command(*options, "-c", textwrap.dedent(code), **settings)
+
+
+def script(path, code):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(code).lstrip("\n"))
+    return path
+
+
+def only(*names):
+    """The variables that turn on these patches and no others."""
+    from mpsshim.patches import BUILT_IN
+
+    modes = {p.name: "on" if p.default == "off" else "auto" for p in BUILT_IN if p.name in names}
+    return {"MPSSHIM": 1} | {
+        f"MPSSHIM_{p.name.upper()}": modes.get(p.name, "off") for p in BUILT_IN
+    }
+
+
+def same(actual, expected, **tolerances):
+    """Equal within float32's precision, whatever the device and dtype."""
+    tolerances = {"rtol": 1e-4, "atol": 1e-5} | tolerances
+    actual = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().cpu(), actual)
+    torch.testing.assert_close(
+        actual, expected, check_dtype=False, check_device=False, **tolerances
+    )
+
+
+def recorded():
+    import mpsshim
+
+    return mpsshim.report().events
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a dict that, after the block, has the simulator's counts for it."""
+    from mpsshim import simulator
+
+    before, used = simulator.counts(), {}
+    yield used
+    used.update({name: count - before[name] for name, count in simulator.counts().items()})
+
+
+def f64(*values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def mps(*values):
+    return torch.tensor(values, device="mps")

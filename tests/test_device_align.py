@@ -1,0 +1,198 @@
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import REFUSED, counting, f64, mps, recorded, same
+from torch import nn
+
+import mpsshim
+from mpsshim.patches import device_align
+from mpsshim.patches.device_align import copies
+from mpsshim.patches.device_align.rule import Operand, choose
+
+CPU, MPS, CUDA0, CUDA1 = map(torch.device, ("cpu", "mps:0", "cuda:0", "cuda:1"))
+
+
+@pytest.mark.parametrize(
+    ("operands", "winner"),
+    [
+        ([Operand(CPU), Operand(MPS)], MPS),
+        ([Operand(CPU), Operand(CUDA1, is_parameter=True)], CUDA1),
+        ([Operand(MPS), Operand(CPU, is_written=True)], CPU),
+        ([Operand(CUDA0, is_parameter=True), Operand(CUDA1)], CUDA1),
+        ([Operand(CUDA1), Operand(CUDA0)], CUDA1),
+        ([Operand(CUDA1), Operand(CUDA0, is_written=True, is_parameter=True)], CUDA0),
+    ],
+)
+def test_the_rule(operands, winner):
+    assert choose(operands) == winner
+
+
+def ramp(*shape):
+    return torch.linspace(0.1, 1, torch.Size(shape).numel()).view(shape)
+
+
+def module(cls, *args):
+    torch.manual_seed(0)
+    return cls(*args)
+
+
+INDEX = torch.tensor([1, 0])
+# Each is given a function that moves one operand, and leaves the others on the CPU.
+CASES = {
+    "operator": lambda move: ramp(2) + move(ramp(2)),
+    "reflected operator": lambda move: move(ramp(2)) ** ramp(2) > ramp(2) / move(ramp(2)),
+    "float64 constant": lambda move: move(ramp(2)) * f64(1, 2),
+    "float64 scalar": lambda move: move(ramp(1)[0]) + f64(1)[0],
+    "float64 scalar and integers": lambda move: torch.mul(move(INDEX), f64(0.5)[0]),
+    "matmul": lambda move: move(ramp(2, 2)) @ ramp(2, 2),
+    "einsum": lambda move: torch.einsum("ij,j", ramp(2, 2), move(ramp(2))),
+    "linear": lambda move: F.linear(ramp(2), weight=move(ramp(3, 2))),
+    "convolution": lambda move: module(nn.Conv2d, 1, 2, 2)(move(ramp(1, 1, 3, 3))),
+    "convolution input": lambda move: F.conv2d(ramp(1, 1, 3, 3), move(ramp(1, 1, 2, 2))),
+    "embedding": lambda move: module(nn.Embedding, 2, 3)(move(INDEX)),
+    "layer norm": lambda move: nn.LayerNorm(2)(move(ramp(2, 2))),
+    "gru": lambda move: module(nn.GRU, 2, 2)(move(ramp(3, 2)))[0],
+    "attention": lambda move: module(nn.MultiheadAttention, 2, 1)(*[move(ramp(3, 2))] * 3)[0],
+    "cat": lambda move: torch.cat([ramp(2), move(ramp(2))]),
+    "stack": lambda move: torch.stack((move(ramp(1)[0]), ramp(1)[0])),
+    "where": lambda move: torch.where(INDEX > 0, move(ramp(2)), ramp(2)),
+    "masked_fill": lambda move: move(ramp(2)).masked_fill(INDEX > 0, 5),
+    "cross entropy": lambda move: F.cross_entropy(move(ramp(2, 2)), INDEX, weight=ramp(2)),
+    "mse": lambda move: nn.MSELoss()(move(ramp(2)), ramp(2) * 2),
+    "index": lambda move: ramp(2, 3)[move(INDEX)],
+    "mask": lambda move: ramp(2)[move(INDEX > 0)],
+    "distribution": lambda move: torch.distributions.Normal(ramp(2), ramp(2)).log_prob(
+        move(ramp(2))
+    ),
+    "foreach": lambda move: torch._foreach_add([move(ramp(2))] * 2, [move(ramp(2)), ramp(2)])[1],
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_mixed_operands_meet_on_the_accelerator(name):
+    expected = CASES[name](lambda t: t)
+    with pytest.raises(REFUSED):
+        CASES[name](lambda t: t.to("mps"))
+    mpsshim.enable("device_align")
+    actual = CASES[name](lambda t: t.to("mps"))
+    assert actual.is_mps and recorded()
+    same(actual, expected)
+
+
+@pytest.mark.parametrize(("home", "away"), [("cpu", "mps"), ("mps", "cpu")])
+def test_targets_are_written_once_and_stay(home, away):
+    mpsshim.enable("device_align")
+    target = alias = torch.zeros(2, device=home)
+    one = torch.ones(2, device=away)
+    target += one
+    target.addcmul_(one, one)
+    target[INDEX.to(away)] = target + one
+    torch._foreach_add_([target, target], [one.to(home), one])
+    assert target is alias and target.device.type == home and target.tolist() == [5, 5]
+    assert torch.add(one, one, out=target) is target and target.tolist() == [2, 2]
+
+
+def test_a_stray_batch_norm_keeps_its_statistics():
+    mpsshim.enable("device_align")
+    stray, reference = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    for _ in range(2):
+        same(stray(ramp(4, 2).to("mps")), reference(ramp(4, 2)))
+    same(stray.state_dict(), reference.state_dict())
+
+
+def test_gradients_reach_strays_on_their_own_device():
+    def gradients(device):
+        layer, wide, table = (
+            module(nn.Linear, 2, 2),
+            f64(1, 2).requires_grad_(),
+            ramp(2).requires_grad_(),
+        )
+        scalar = f64(2)[0].requires_grad_()
+        for _ in range(2):
+            y = layer(ramp(2).to(device)) * wide * table[INDEX.to(device)]
+            (y.square().sum() * scalar).backward()
+        return layer.weight.grad, wide.grad, table.grad, scalar.grad
+
+    mpsshim.enable("device_align")
+    torch.testing.assert_close(gradients("mps"), gradients("cpu"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.simulator
+def test_a_weight_is_copied_once_and_is_never_stale():
+    mpsshim.enable("device_align")
+    weight, x = nn.Parameter(torch.ones(2, 2)), mps(1.0, 1.0)
+    with counting() as used:
+        for _ in range(5):
+            x @ weight.t()
+    assert used["transfers"] == 1
+    for change in (weight.data.mul_, weight.detach().mul_, weight.detach().numpy().__imul__):
+        change(2)
+        same(x @ weight.t(), weight.sum(1))
+    (copy,) = (weakref.ref(entry.copy) for entry in copies._copies.values())
+    del weight, change
+    gc.collect()
+    assert copy() is None
+
+
+def test_numpy():
+    with pytest.raises(TypeError, match="numpy"):
+        np.asarray(mps(1.0))
+    mpsshim.enable("device_align")
+    assert np.asarray(mps(1.0, 2.0)).tolist() == mps(1.0, 2.0).numpy().tolist() == [1, 2]
+    with pytest.raises(RuntimeError, match="requires grad"):
+        mps(1.0).requires_grad_().numpy()
+
+
+def test_in_a_thread_that_was_already_running():
+    go, results = threading.Event(), []
+    thread = threading.Thread(target=lambda: (go.wait(), results.append(mps(1.0) + torch.ones(1))))
+    thread.start()
+    mpsshim.enable("device_align")
+    go.set()
+    thread.join()
+    assert results[0].item() == 2
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cuda:1!",
+        "Expected all tensors to be on the same device, but got weight is on cpu, different from other tensors on mps:0",
+        "Placeholder storage has not been allocated on MPS device!",
+        "Passed CPU tensor to MPS op",
+        "Tensor for argument bias is on cpu but expected on mps",
+        "Input type (MPSFloatType) and weight type (torch.FloatTensor) should be the same",
+        "slow_conv2d_forward_mps: input(device='cpu') and weight(device=mps:0')  must be on the same device",
+        "indices should be either on cpu or on the same device as the indexed tensor (cpu)",
+        "torch.cat(): all input tensors must be on the same device. Received mps:0 and cpu",
+    ],
+)
+def test_every_wording_of_the_real_backend_is_known(message):
+    assert device_align._MIXED.search(message)
+
+
+surrogate = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
+
+
+def test_the_report_names_the_stray_the_line_and_the_fix():
+    mpsshim.enable("device_align")
+    surrogate(mps(1.0, 2.0))
+    (event,) = recorded()
+    assert "surrogate.0.weight" in event.names and event.site.startswith(__file__)
+    assert "surrogate" in event.advice and ".to('mps:0')" in event.advice
+
+
+def test_it_changes_nothing_else():
+    mpsshim.enable("device_align")
+    assert torch.tensor([torch.tensor(1.0), torch.tensor(2.0)]).tolist() == [1, 2]
+    assert (mps(1.0) * torch.tensor(2.0)).item() == 2 and (mps(1.0) == None) is False  # noqa: E711
+    with pytest.raises(RuntimeError, match="must match the size"):
+        torch.ones(2, device="mps") + torch.ones(3, device="mps")
+    with pytest.raises(TypeError, match="unsupported operand"):
+        mps(1.0) + "text"
+    assert recorded() == []

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from helpers import f64, mps, recorded, same
+
+import mpsshim
+
+
+def kernel_logdet(x):
+    """The matrix is positive definite in float64 and singular in float32."""
+    gram = torch.exp(-((x[:, None] - x) ** 2)) + 1e-9 * torch.eye(len(x), device=x.device)
+    return torch.linalg.cholesky(gram).diagonal().log().sum()
+
+
+def test_a_cholesky_that_float32_cannot_do(monkeypatch):
+    monkeypatch.setenv("MPSSHIM_STRICT", "1")  # the user asked for this trip
+    points = torch.linspace(0, 1, 12)
+    with pytest.raises(torch.linalg.LinAlgError):
+        kernel_logdet(points)
+    wide, leaf = points.double().requires_grad_(), points.to("mps").requires_grad_()
+    expected, actual = kernel_logdet(wide), mpsshim.float64_on_cpu(kernel_logdet)(leaf)
+    expected.backward()
+    actual.backward()
+    assert actual.is_mps and leaf.grad.is_mps
+    same((actual, leaf.grad), (expected, wide.grad), atol=1e-3)
+    assert [(event.kind, event.patch) for event in recorded()] == [("cpu", "float64_on_cpu")]
+
+
+def test_methods_closures_and_containers():
+    offset = mps(1.0, 1.0)
+
+    class Model(torch.nn.Linear):
+        @mpsshim.float64_on_cpu
+        def forward(self, batch, *, label):
+            y = super().forward(batch["x"][0]) + offset + torch.tensor(0.1, device="mps")
+            return {"y": y, "seen": (y.dtype, y.device.type, label), "index": y.argmax()}
+
+    model = Model(2, 2).to("mps")
+    result = model({"x": [mps(1.0, 2.0)]}, label="kept")
+    assert result["seen"] == (torch.float64, "cpu", "kept") and result["index"].is_mps
+    result["y"].sum().backward()
+    same(model.weight.grad, torch.tensor([[1.0, 2.0]] * 2))
+
+
+def test_writes_reach_the_caller():
+    target = mps(1.0, 2.0)
+    mpsshim.float64_on_cpu(lambda t: t.mul_(2))(target)
+    assert target.tolist() == [2, 4]
+
+
+def test_cpu_inputs_get_their_own_precision_back():
+    tiny = mpsshim.float64_on_cpu(lambda t: (t + 1e-10) - t)
+    assert tiny(f64(1)).dtype is torch.float64
+    torch.testing.assert_close(tiny(torch.ones(1)), torch.tensor([1e-10]), rtol=1e-4, atol=0)
+
+
+def test_errors():
+    with pytest.raises(TypeError, match="decorates a function"):
+        mpsshim.float64_on_cpu(3)
+    with pytest.raises(KeyError, match="mine"):
+        mpsshim.float64_on_cpu(lambda t: {}["mine"])(mps(1.0))
+    assert torch.ones(1).dtype is torch.float32

@@ -1,0 +1,38 @@
+import pytest
+from helpers import run
+
+MIXED = "torch.ones(2) + torch.ones(2, device='mps')"
+
+
+@pytest.mark.parametrize(
+    ("code", "settings", "variable"),
+    [
+        (MIXED, {}, "DEVICE_ALIGN"),
+        ("torch.ones((), device='mps') + torch.ones(()).double()", {}, "DEVICE_ALIGN"),
+        ("torch.ones(2).cuda()", {}, "CUDA"),
+        ("torch.ones(2, device='mps').double()", {"MPSSHIM_NARROW_FLOAT64": 0}, "NARROW_FLOAT64"),
+        ("torch.ones(2, device='mps').mode()", {"MPSSHIM_MISSING_OPS": 0}, "MISSING_OPS"),
+    ],
+)
+def test_one_line_follows_the_unchanged_traceback(code, settings, variable):
+    plain = run(f"import torch; {code}", status=1).stderr.splitlines()
+    *traceback, hint = run(
+        f"import torch; {code}", status=1, MPSSHIM=1, **settings
+    ).stderr.splitlines()
+    assert f"MPSSHIM_{variable}=1" in hint and traceback[-1] == plain[-1]
+
+
+def test_other_errors_and_caught_ones_get_no_hint():
+    code = (
+        f"import mpsshim, torch\ntry: {MIXED}\nexcept RuntimeError: pass\nraise ValueError('mine')"
+    )
+    assert run(code, status=1).stderr.endswith("ValueError: mine\n")
+
+
+@pytest.mark.parametrize(
+    "order", ["{hook}; import mpsshim, torch", "import mpsshim, torch; {hook}"]
+)
+def test_the_programs_own_hook_still_runs(order):
+    hook = "sys.excepthook = lambda *error: print('theirs', file=sys.stderr)"
+    lines = run(f"import sys; {order.format(hook=hook)}; {MIXED}", status=1).stderr.splitlines()
+    assert len(lines) == 2 and lines[0] == "theirs" and "MPSSHIM_DEVICE_ALIGN=1" in lines[1]

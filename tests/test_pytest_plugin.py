@@ -1,0 +1,42 @@
+import pytest
+from helpers import command, script
+
+
+@pytest.fixture
+def suite(tmp_path):
+    script(tmp_path / "library.py", "def total(x):\n    return x.double().sum()")
+    tests = """
+        import sys, pytest, torch, library
+
+        @pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS")
+        def test_on_mps():
+            assert library.total(torch.ones(2, device="mps")).item() == 2
+
+        def test_shim_is_not_loaded():
+            assert "mpsshim" not in sys.modules
+    """
+    script(tmp_path / "test_library.py", tests)
+
+    def run(*flags, status):
+        return command(
+            "-m", "pytest", "-q", *flags, cwd=tmp_path, status=status, MPSSHIM_SIMULATE=None
+        ).stdout
+
+    return run
+
+
+@pytest.mark.simulator
+def test_inert_unless_asked(suite):
+    output = suite(status=0)
+    assert "1 passed, 1 skipped" in output and "mpsshim" not in output
+
+
+def test_without_the_shim_it_lists_the_failing_lines(suite):
+    output = suite("--mps-simulate", status=1)
+    assert "library.py:2: fails: Cannot convert" in output and "1 failed, 1 passed" in output
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_with_the_shim_it_lists_the_changed_lines(suite, workers):
+    output = suite("--mps-simulate", "--mps-shim", "-k", "on_mps", "-n", workers, status=0)
+    assert "library.py:2: float64 became float32" in output

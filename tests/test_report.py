@@ -1,0 +1,119 @@
+import json
+import sys
+
+import pytest
+import torch
+from helpers import SIMULATED, command, f64, mps, needs, recorded, run, script
+
+import mpsshim
+
+NARROW = "torch.ones(1, dtype=torch.float64).to('mps')"
+
+
+def test_one_entry_a_call_site_with_the_costliest_first():
+    mpsshim.enable()
+    for _ in range(100):
+        f64(1).to("mps")
+        mps(*[1.0] * 50).double()
+    torch.special.ndtri(mps(0.5))
+    trip, asked, data = recorded()
+    assert (trip.kind, trip.count) == ("cpu", 1) and trip.seconds > 0
+    assert (asked.origin, asked.count, asked.bytes) == ("requested", 100, 40_000)
+    assert (data.origin, data.count, data.bytes) == ("data", 100, 800)
+    assert "asked for by the code" in str(mpsshim.report())
+
+
+def test_the_librarys_line_and_the_users(tmp_path, monkeypatch):
+    library = script(
+        tmp_path / "site-packages/some_library.py", "def widen(x):\n    return x.double()"
+    )
+    monkeypatch.syspath_prepend(library.parent)
+    mpsshim.enable()
+    __import__("some_library").widen(mps(1.0))
+    (event,) = recorded()
+    assert (event.site, event.user_site) == (
+        f"{library}:2",
+        f"{__file__}:{sys._getframe().f_lineno - 2}",
+    )
+
+
+def test_html_escapes_the_users_text():
+    mpsshim.enable()
+    module = torch.nn.Module()
+    module.register_buffer("<script>", f64(1))
+    module.to("mps")
+    assert "&lt;script&gt;" in mpsshim.report()._repr_html_()
+    assert "<table" in mpsshim.status()._repr_html_()
+
+
+def test_the_summary_is_short_and_only_when_something_changed():
+    assert run("import mpsshim, torch; torch.ones(1, device='mps') + 1").stderr == ""
+    code = "import mpsshim, torch\n" + f"{NARROW}\n" * 30
+    done = run(code)
+    assert done.stdout == "" and len(done.stderr.splitlines()) == 10 and "22 more" in done.stderr
+    assert run(code, MPSSHIM_LOG="quiet").stderr == ""
+    assert "narrow_float64 applied" in run(code, MPSSHIM_LOG="verbose").stderr
+
+
+def test_the_json_report(tmp_path):
+    code = f"import mpsshim, os, sys, torch; os.chdir('/'); {NARROW}; sys.exit(5)"
+    run(code, status=5, cwd=tmp_path, MPSSHIM_REPORT="out/report.json")
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert (report["format_version"], report["simulated"]) == (1, SIMULATED)
+    assert report["versions"]["torch"] == torch.__version__ and report["versions"]["macos"]
+    assert report["patches"]["module_to"]["state"] == "applied"
+    assert report["events"] == [
+        {"patch": "narrow_float64", "kind": "narrowed", "what": "float64 became float32"}
+        | {"origin": "data", "site": "<string>:1", "user_site": "<string>:1", "advice": None}
+        | {"names": [], "count": 1, "bytes": 8, "seconds": 0}
+    ]
+
+
+def test_an_unwritable_path_warns_and_keeps_the_exit_status(tmp_path):
+    done = run("import mpsshim; raise SystemExit(3)", status=3, MPSSHIM_REPORT=tmp_path)
+    assert "cannot be written" in done.stderr
+
+
+def test_children_add_to_the_parents_report(tmp_path):
+    code = f"""
+        import multiprocessing, os, subprocess, sys, torch
+
+        def work():
+            {NARROW}
+
+        if __name__ == "__main__" and sys.argv[1:]:
+            work()
+        elif __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process(target=work)
+            worker.start(), worker.join()
+            subprocess.run([sys.executable, __file__, "child"])
+            assert not os.path.exists(os.environ["MPSSHIM_REPORT"])
+            work()
+    """
+    path = tmp_path / "report.json"
+    done = command(
+        script(tmp_path / "family.py", code), MPSSHIM=1, MPSSHIM_REPORT=path, TMPDIR=tmp_path
+    )
+    assert done.stderr.count("mpsshim:") == 1 and not list(tmp_path.glob("mpsshim-*"))
+    assert [event["count"] for event in json.loads(path.read_text())["events"]] == [3]
+
+
+@pytest.mark.slow
+@needs("ipykernel", "jupyter_client")
+def test_in_a_real_kernel():
+    code = """
+        import json, jupyter_client.manager
+        manager, client = jupyter_client.manager.start_new_kernel()
+        cells = ["import torch", "%load_ext mpsshim", "x = torch.ones(1).double().to('mps')"]
+        cells += ["import mpsshim; mpsshim.report()", "mpsshim.status()", "x + torch.ones(1)"]
+        seen = []
+        for cell in cells:
+            client.execute_interactive(cell, output_hook=lambda m: seen.append(m["content"]), timeout=120)
+        manager.shutdown_kernel(now=True)
+        print(json.dumps(seen, default=str))
+    """
+    messages = json.loads(run(code).stdout.splitlines()[-1])
+    report, status = (m["data"]["text/html"] for m in messages if "data" in m)
+    assert "float64 became float32" in report and "narrow_float64" in status
+    error, hint = (m for m in messages if "ename" in m or "MPSSHIM_" in m.get("text", ""))
+    assert error["ename"] == "RuntimeError" and "MPSSHIM_DEVICE_ALIGN=1" in hint["text"]
