@@ -58,8 +58,8 @@ def install(tmp_path_factory):
         venv.create(home / "env", symlinks=True)
         python = str(home / "env/bin/python")
         packages = next(home.glob("env/lib/python*/site-packages"))
-        borrowed = home / "borrowed"
-        borrowed.mkdir()
+        borrowed = home / "borrowed/site-packages"
+        borrowed.mkdir(parents=True)
         for entry in os.scandir(sysconfig.get_path("purelib")):
             if "mpsshim" not in entry.name:
                 (borrowed / entry.name).symlink_to(entry.path)

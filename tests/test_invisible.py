@@ -34,7 +34,7 @@ class Model(nn.Module):
         self.layer = nn.Linear(3, 3)
 
     def forward(self, x):
-        y = self.layer(x).to(torch.float32) + torch.zeros(3, device=x.device) + torch.ones_like(x)
+        y = self.layer(x).to(torch.float32) + x.new_zeros(3) + torch.zeros(()) + torch.ones_like(x)
         z = torch.empty_like(y).copy_(y).type_as(x)
         return F.softmax(torch.cat([y, z]), -1).cumsum(0).sum(-1) * torch.mean(x @ x.t())
 

@@ -177,6 +177,13 @@ def test_float64_on_the_cpu_is_true(way):
     assert (result.device.type, result.dtype, result.tolist()) == ("cpu", F64, [0.5, 1.5])
 
 
+def test_the_source_is_left_as_it_was():
+    mpsshim.enable("narrow_float64")
+    source = f64(1, 2)
+    source.to("mps")
+    assert source.resize_(100)[:2].tolist() == [1, 2]
+
+
 def test_double_makes_a_copy_as_on_the_cpu():
     mpsshim.enable("narrow_float64")
     original = x("mps")

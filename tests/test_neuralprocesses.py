@@ -64,7 +64,7 @@ def test_an_ill_conditioned_covariance_gives_a_finite_loss(rank):
     loss.backward()
     assert loss.isfinite() and (B.epsilon, B.cholesky_retry_factor) == before
     assert any("jitter" in event.what for event in recorded())
-    with pytest.raises(torch.linalg.LinAlgError):  # outside the objectives nothing is retried
+    with B.on_device("mps"), pytest.raises(torch.linalg.LinAlgError):  # no retry outside them
         B.cholesky(torch.ones(3, 3, device="mps"))
 
 

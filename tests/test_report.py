@@ -29,11 +29,11 @@ def test_the_librarys_line_and_the_users(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(library.parent)
     mpsshim.enable()
-    __import__("some_library").widen(mps(1.0))
+    _, line = __import__("some_library").widen(mps(1.0)), sys._getframe().f_lineno
     (event,) = recorded()
     assert (event.site, event.user_site) == (
         f"{library}:2",
-        f"{__file__}:{sys._getframe().f_lineno - 2}",
+        f"{__file__}:{line}",
     )
 
 

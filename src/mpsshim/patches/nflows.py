@@ -34,7 +34,7 @@ def probe() -> None:
 
 
 def _init(init: Any, distribution: Any, /, *args: Any, **kwargs: Any) -> None:
-    if torch.get_default_device().type != "mps":
+    if not torch.empty(0, dtype=torch.uint8).is_mps:  # the default device, however it was set
         return init(distribution, *args, **kwargs)
     with torch.device("cpu"):
         init(distribution, *args, **kwargs)

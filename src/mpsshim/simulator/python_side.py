@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -18,7 +17,7 @@ def install(minor: int, is_active: Callable[[str], bool]) -> None:
         core._mps_get_name = lambda: "Simulated MPS"
         core._mps_get_core_count = lambda: 1
     if minor <= 5:
-        setattr(torch, "Generator", _GeneratorClass(torch.Generator))  # noqa: B010
+        setattr(torch, "Generator", _generator_class(torch.Generator))  # noqa: B010
     setattr(torch.UntypedStorage, "mps", _storage_to_mps)  # noqa: B010
     setattr(platform, "processor", lambda: "arm")  # noqa: B010 - Lightning asks
     for function in vars(torch.backends.mps).values():
@@ -65,14 +64,17 @@ def _storage_to_mps(storage: torch.UntypedStorage) -> Any:
     return target.untyped_storage().copy_(storage)
 
 
-class _GeneratorClass(wrapt.BaseObjectProxy):
-    """`torch.Generator`, whose branch for MPS older releases compile out."""
+def _generator_class(real: Any) -> type:
+    """`torch.Generator`, with the branch for MPS that older releases compile out."""
 
-    def __call__(self, device: Any = "cpu") -> torch.Generator:
-        if torch.device(device).type != "mps":
-            return self.__wrapped__(device)
-        generator = torch.mps._get_default_mps_generator().clone_state()
-        return generator.manual_seed(self.__wrapped__().initial_seed())
+    class Constructor(type):
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            if torch.device(device).type != "mps":
+                return real(device)
+            generator = torch.mps._get_default_mps_generator().clone_state()
+            return generator.manual_seed(real().initial_seed())
 
-    def __instancecheck__(self, instance: object) -> bool:
-        return isinstance(instance, self.__wrapped__)
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+    return Constructor("Generator", (real,), {"__module__": "torch"})

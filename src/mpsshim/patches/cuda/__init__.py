@@ -1,7 +1,7 @@
 """Code written for CUDA runs on MPS. Opt-in: it changes what a program means.
 
 Without it: "Torch not compiled with CUDA enabled", or a silent run on the CPU. Nine of 86 sampled
-MPS failure reports were of this kind. No class is replaced, so pickles and `isinstance` hold.
+MPS failure reports were of this kind. Objects keep their classes, so pickles and `isinstance` hold.
 """
 
 import torch

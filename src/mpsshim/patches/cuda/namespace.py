@@ -27,6 +27,14 @@ def install(edits: Edits) -> None:
             edits.wrap_if_present(
                 torch.cuda, name, functools.partial(_unless_from, {"torch"}, answer)
             )
+    for name, make in (
+        ("Event", streams.Event),
+        ("Stream", streams.Stream),
+        ("CUDAGraph", _no_graphs),
+    ):
+        edits.wrap(getattr(torch.cuda, name), "__new__", functools.partial(_new, make))
+    edits.wrap(torch.cuda.device, "__init__", _device_context)
+    edits.set(torch.cuda, "default_generators", (torch.mps._get_default_mps_generator(),))
     for name in ("range_push", "range_pop", "mark"):
         edits.wrap(torch.cuda.nvtx, name, _nothing)
     edits.wrap(
@@ -40,6 +48,15 @@ def _unless_from(
     callers: set[str], answer: Any, original: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     return (original if caller() in callers else answer)(*args, **kwargs)
+
+
+def _new(make: Any, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return new(cls, *args, **kwargs) if caller() == "torch" else make(*args, **kwargs)
+
+
+def _device_context(init: Any, context: Any, /, device: Any) -> None:
+    require_first(device)
+    init(context, -1)  # a negative index makes the context do nothing
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -125,8 +142,7 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     "init ipc_collect set_stream reset_accumulated_memory_stats": _nothing,
     "current_device": lambda: 0,
     "set_device": _for_device(_nothing),
-    "device": _for_device(contextlib.nullcontext),
-    "device_of stream": lambda *args, **kwargs: contextlib.nullcontext(),
+    "stream": lambda *args, **kwargs: contextlib.nullcontext(),
     "synchronize": _for_device(torch.mps.synchronize),
     "manual_seed manual_seed_all": lambda seed: torch.mps.manual_seed(int(seed)),
     "seed seed_all": torch.mps.seed,
@@ -158,8 +174,6 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     "get_device_capability": _for_device(lambda: _CAPABILITY),
     "get_device_properties": _for_device(_properties),
     "is_current_stream_capturing is_tf32_supported": lambda: False,
-    "Event": streams.Event,
-    "Stream": streams.Stream,
     "current_stream default_stream": _for_device(lambda: _DEFAULT_STREAM),
-    "CUDAGraph graph make_graphed_callables": _no_graphs,
+    "make_graphed_callables": _no_graphs,
 }

@@ -1,5 +1,6 @@
 """Every way to put a tensor, module, generator or checkpoint on CUDA puts it on MPS."""
 
+import functools
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def install(edits: Edits) -> None:
             edits.wrap(owner, name, _device_keyword)
     edits.wrap(Tensor, "to", _to)
     edits.wrap(torch._C._nn, "_parse_to", _first_argument)  # Module.to, and Lightning's
-    edits.wrap(torch, "Generator", _first_argument)
+    edits.set(torch, "Generator", _generator_class(torch.Generator))
     edits.wrap(torch.utils._device.DeviceContext, "__init__", _to)
     edits.wrap(Tensor, "cuda", _tensor_cuda)
     if "cuda" in vars(FunctionalTensor):  # what `torch.compile` traces with
@@ -119,6 +120,20 @@ def _restore_location(restore: Any, /, storage: Any, location: str) -> Any:
 
 def _load_script(load: Any, /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     return load(f, translate(map_location), *args, **kwargs)
+
+
+@functools.cache
+def _generator_class(real: Any) -> type:
+    """Its constructor is out of a wrapper's reach. What this one makes is a plain Generator."""
+
+    class Constructor(type(real)):  # type: ignore[misc]
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            return real(translate(device))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+    return Constructor("Generator", (real,), {"__module__": "torch", "__doc__": real.__doc__})
 
 
 class _TensorType(type):

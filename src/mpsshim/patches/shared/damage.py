@@ -56,14 +56,22 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
 def _cast_if_in_range(t: Tensor, dtype: torch.dtype) -> Tensor | None:
     """NumPy reads the processor's overflow and underflow flags, which costs no second pass."""
     numpy: Any = sys.modules.get("numpy")
-    if numpy is None or t.dtype is not torch.float64 or dtype is not torch.float32 or not t.is_cpu:
+    if (
+        numpy is None
+        or t.is_neg()
+        or t.dtype is not torch.float64
+        or dtype is not torch.float32
+        or not t.is_cpu
+    ):
         return None
     if not environment.matches(numpy.__version__, ">=1.24"):
         return None
     try:
         with numpy.errstate(over="raise", under="raise", invalid="ignore"):
-            return torch.from_numpy(t.numpy().astype(numpy.float32))
-    except (FloatingPointError, RuntimeError, TypeError):
+            # `t.numpy()` would stop the user's tensor from being resized ever after.
+            array = numpy.from_dlpack(t) if t.untyped_storage().resizable() else t.numpy()
+            return torch.from_numpy(array.astype(numpy.float32))
+    except (FloatingPointError, BufferError, RuntimeError, TypeError):
         return None
 
 

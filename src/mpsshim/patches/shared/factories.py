@@ -35,7 +35,7 @@ def _substituting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         result = function(*args, **kwargs)
     except (TypeError, RuntimeError) as error:
-        if not conversion.is_refusal(error) or _asked(function, args, kwargs) not in SUBSTITUTES:
+        if not conversion.is_refusal(error):
             raise
     else:  # complex128, and anything while compiling, is allocated without complaint
         if not isinstance(result, Tensor):
@@ -47,7 +47,7 @@ def _substituting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         elif result.dtype not in SUBSTITUTES or not result.is_mps:
             return result
     repaired = _repair(function, args, kwargs)
-    return function(*args, **kwargs) if repaired is None else repaired
+    return function(*args, **kwargs) if repaired is None else repaired  # None: it raises again
 
 
 def _is_bound_to_fail(args: Args, kwargs: Kwargs) -> bool:
@@ -66,14 +66,16 @@ def _is_bound_to_fail(args: Args, kwargs: Kwargs) -> bool:
 
 def _repair(function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The result of a call that asks MPS for a dtype that it lacks; None if it does not."""
-    name, asked = function.__name__, _asked(function, args, kwargs)
-    device = torch.device(kwargs.get("device") or MPS)
+    name, device = function.__name__, torch.device(kwargs.get("device") or MPS)
+    if name in _FROM_DATA:
+        return _by_way_of_the_cpu(function, args, kwargs, device)
+    asked = _asked(function, args, kwargs)
     if asked not in SUBSTITUTES:
         return None
     is_factory = name in functions.op_names(r" device[=,)]")
     computed = is_factory and name in functions.op_names(r"Scalar (end|s)\b")
-    if name in _FROM_DATA or (computed and kwargs.get("out") is None and device.type == "mps"):
-        return _by_way_of_the_cpu(function, args, kwargs, device)
+    if computed and kwargs.get("out") is None and device.type == "mps":
+        return _by_way_of_the_cpu(function, args, {**kwargs, "dtype": asked}, device)
     if device.type != "mps":
         return None
     instead, patch = SUBSTITUTES[asked]
@@ -101,9 +103,6 @@ def _asked(function: Any, args: Args, kwargs: Kwargs) -> Any:
     name = function.__name__
     if (dtype := _explicit(args, kwargs)) is not None:
         return dtype
-    if name in _FROM_DATA and name != "new_tensor":
-        data = args[0] if args else kwargs.get(_FROM_DATA[name])
-        return (data if isinstance(data, Tensor) else torch.as_tensor(data, device=CPU)).dtype
     if name.endswith("_like") or name.startswith("new_"):
         return next(tensors((args, kwargs))).dtype
     if name not in functions.op_names(r" device[=,)]"):
@@ -115,18 +114,15 @@ def _asked(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _by_way_of_the_cpu(function: Any, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
     """Values that come from outside are made in full precision first, so that damage is seen."""
-    name, asked, explicit = (
-        function.__name__,
-        _asked(function, args, kwargs),
-        _explicit(args, kwargs),
-    )
+    name, explicit = function.__name__, _explicit(args, kwargs)
     data = (*args[name == "new_tensor" :], kwargs.get(_FROM_DATA.get(name, "")))[0]
+    asked = explicit or (args[0].dtype if name == "new_tensor" else None)
     plain = {key: value for key, value in kwargs.items() if key != "requires_grad"}
     if name in _FROM_DATA and isinstance(data, Tensor):
         source = function(*args, **{**plain, "dtype": data.dtype, "device": data.device})
     else:
         source = function(*args, **{**plain, "dtype": asked, "device": CPU})
-    came_with_data = explicit is None and name in _FROM_DATA and not isinstance(data, (list, float))
+    came_with_data = explicit is None and not isinstance(data, (list, float))
     result = convert(source, device, asked, "data" if came_with_data else "requested")
     return result.requires_grad_() if result is not None and kwargs.get("requires_grad") else result
 
