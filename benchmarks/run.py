@@ -4,10 +4,13 @@ Without a Mac this runs on the simulator, whose kernels are the CPU's. The figur
 shim's overhead and its transfers, and say nothing of GPU speed.
 """
 
+import collections
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -16,14 +19,19 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ON_A_MAC = sys.platform == "darwin"
-ROUNDS = 60
+RESTARTS, ROUNDS = 5, 16
+ORDER = random.Random(0)
 FALLBACK = {"PYTORCH_ENABLE_MPS_FALLBACK": "1"}
 # glibc would otherwise hand large blocks back and fault them in again, which swamps a copy.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def environment(**variables):
-    plain = {k: v for k, v in os.environ.items() if not k.startswith(("MPSSHIM", "PYTORCH_ENABLE"))}
+    plain = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith(("MPSSHIM", "PYTORCH_ENABLE", "PYTHONDONT"))
+    }
     plain |= {"OMP_NUM_THREADS": "1", "MPSSHIM_LOG": "quiet"}
     return plain | ({} if ON_A_MAC else {"MPSSHIM_SIMULATE": "1"}) | variables
 
@@ -72,7 +80,7 @@ def worker(kind, **variables):
     command = [sys.executable, HERE / "steps.py", kind]
     with subprocess.Popen(command, env=environment(**KEEP_MEMORY, **variables), **pipes) as process:
 
-        def ask(*request):
+        def ask(request):
             print(json.dumps(request), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
@@ -82,29 +90,33 @@ def worker(kind, **variables):
 def steps():
     """Each round times every contender once, in turn; a figure is the median of the rounds' ratios.
 
-    The baseline and the shim share a process, in which the patches are undone and applied again.
+    A process's memory layout is worth a percent or two, so all are started afresh several times.
     """
-    with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(worker("shim"))
-        others = [stack.enter_context(worker("plain", **FALLBACK))]
-        if importlib.util.find_spec("mpsify"):
-            others.append(stack.enter_context(worker("mpsify")))
-        table("Work", "Baseline", "mpsshim", "Fallback variable", "mpsify")
-        for case, label, opt_in in ours("cases"):
-            contenders = [(ours, case, "by hand"), (ours, case, opt_in or "defaults")]
-            contenders += [(other, case, "as is") for other in others if not opt_in]
-            rounds = []
-            for number in range(ROUNDS):
-                order = contenders[:: 1 if number % 2 else -1]
-                times = [ask(*request) for ask, *request in order]
-                rounds.append(times[:: 1 if number % 2 else -1])
-            base, *rest = zip(*rounds, strict=True)
-            cells = [_ratio(times, base) for times in rest]
-            row(label, f"{statistics.median(base) * 1e6:.0f} µs", *(cells + ["-"] * 2)[:3])
-        if ON_A_MAC:
-            cpu, gpu = (ours(f"large {device}", "defaults") for device in ("cpu", "mps"))
+    contenders = {
+        "by hand": ("by hand", {}),
+        "mpsshim": ("as is", {"MPSSHIM": "1"}),
+        "`device_align` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_DEVICE_ALIGN": "1"}),
+        "`cuda` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_CUDA": "1"}),
+        "Fallback variable": ("as is", FALLBACK),
+    }
+    if importlib.util.find_spec("mpsify"):
+        contenders["mpsify"] = ("mpsify", {})
+    times = collections.defaultdict(lambda: collections.defaultdict(list))
+    for _ in range(RESTARTS):
+        with contextlib.ExitStack() as stack:
+            workers = {n: stack.enter_context(worker(k, **v)) for n, (k, v) in contenders.items()}
+            for case, _ in itertools.product(workers["by hand"]("cases"), range(ROUNDS)):
+                for name in ORDER.sample(list(workers), len(workers)):
+                    times[case][name].append(workers[name](case))
+    table("Step", "By hand", *list(contenders)[1:])
+    for case, found in times.items():
+        base = found["by hand"]
+        ratios = (_ratio(found[name], base) for name in list(contenders)[1:])
+        row(case, f"{statistics.median(base) * 1e6:.0f} µs", *ratios)
+    if ON_A_MAC:
+        with worker("as is", MPSSHIM="1", OMP_NUM_THREADS=str(os.cpu_count())) as ask:
             print(
-                f"\nA large transformer step is {cpu / gpu:.1f}x as fast on MPS as on one CPU thread."
+                f"\nA large step is {ask('large cpu') / ask('large mps'):.1f}x as fast as on the CPU."
             )
 
 

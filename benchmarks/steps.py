@@ -1,8 +1,8 @@
-"""A worker of `run.py`: it reads a case and a contender from stdin and prints seconds per step."""
+"""A worker of `run.py`: it reads a case from stdin and prints seconds per step."""
 
 import functools
-import gc
 import json
+import os
 import sys
 import time
 
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-BLOCK_SECONDS = 0.03
+BLOCK_SECONDS = 0.015
 
 
 def mlp(width=64):
@@ -70,17 +70,12 @@ CASES = {
 LARGE = {
     f"large {d}": case(lambda: transformer(512), d, shape=(32, 128, 32)) for d in ("cpu", "mps")
 }
-ROWS = [(name, name, None) for name in CASES] + [
-    (name, f"{name}, `{patch}` on", patch)
-    for patch in ("device_align", "cuda")
-    for name in ("MLP, float32", "Transformer, float32")
-]
 
 
 @functools.cache
 def prepared(name, by_hand):
     step = (CASES | LARGE)[name](by_hand=by_hand)
-    timed(step, 5)
+    timed(step, 35)
     return step, max(2, int(BLOCK_SECONDS / timed(step, 5)))
 
 
@@ -92,30 +87,21 @@ def timed(step, count):
     return (time.perf_counter() - started) / count
 
 
-def measure(name, contender):
-    if contender != "as is":
-        mpsshim.disable() if contender == "by hand" else mpsshim.enable()
-        if contender not in ("by hand", "defaults"):
-            mpsshim.enable(contender)
+def measure(name, by_hand):
     try:
-        # Where the two scripts are the same, they share one model.
-        step, count = prepared(name, contender == "by hand" and "float64" in name)
-        timed(step, count // 2)  # the interpreter's caches are cold after patching
-        gc.collect(0)
-        return timed(step, count)
-    except (TypeError, RuntimeError):
+        step, count = prepared(name, by_hand)
+    except TypeError:  # float64
         return None
+    step()  # another process has had the caches
+    return timed(step, count)
 
 
 if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
-    if sys.argv[1] == "shim":
-        import mpsshim
-    elif sys.argv[1] == "mpsify":
+    if hasattr(os, "sched_setaffinity"):  # one core for all the contenders
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    if sys.argv[1] == "mpsify":
         import mpsify  # noqa: F401
-    for request in map(json.loads, sys.stdin):
-        print(
-            json.dumps(ROWS if request == ["cases"] else measure(*request)),
-            file=answers,
-            flush=True,
-        )
+    for name in map(json.loads, sys.stdin):
+        answer = list(CASES) if name == "cases" else measure(name, sys.argv[1] == "by hand")
+        print(json.dumps(answer), file=answers, flush=True)

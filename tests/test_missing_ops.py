@@ -32,7 +32,9 @@ CASES = {
     "forward and backward": with_gradient(torch.special.ndtri, 5),
     "several results": lambda d: tuple(torch.mode((data(d, 3, 9) * 3).long()).values),
     "out": lambda d: into(d, lambda out: torch.special.log_ndtr(data(d, 4), out=out)),
-    "a number for a tensor": lambda d: torch.special.laguerre_polynomial_l(data(d, 4), 3),
+    "a number for a tensor": lambda d: torch.special.ndtri(
+        torch.special.legendre_polynomial_p(data(d, 4), 1)
+    ),
     "missing backward": with_gradient(lambda t: F.adaptive_max_pool3d(t, 2), 1, 3, 3, 3),
     "on the device": with_gradient(lambda t: F.pdist(t), 4, 3),
     "class indices": with_gradient(

@@ -299,7 +299,7 @@ def test_checkpoints(zipped):
     torch.save(saved, file, _use_new_zipfile_serialization=zipped)
 
     def load():
-        return torch.load(io.BytesIO(file.getvalue()), map_location="mps", weights_only=True)
+        return torch.load(io.BytesIO(file.getvalue()), map_location="mps", weights_only=zipped)
 
     with pytest.raises(REFUSED):
         load()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import wrapt
@@ -68,8 +68,15 @@ class Edits:
         wrappers.switch(handle, wrapper)
         if isinstance(owner, types.ModuleType):
             if self.late and handle is not known:
-                _adopted[id(handle)] = list(_holders(name, handle.__wrapped__))
+                _adopted[id(handle)] = [
+                    names for names in self._importers if names.get(name) is handle.__wrapped__
+                ]
             _rebind(owner, name, handle, handle.__wrapped__, handle)
+
+    @functools.cached_property
+    def _importers(self) -> list[dict[str, Any]]:
+        """Modules that may have done `from library import name` before the patch came."""
+        return [vars(module) for name, module in _modules() if name.partition(".")[0] != "torch"]
 
     def wrap_if_present(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         """For what only some releases have. `owner` may be None."""
@@ -118,13 +125,6 @@ def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: A
     home = getattr(old, "__self__", None)
     if isinstance(home, types.ModuleType) and vars(home).get(new.__name__) is old:
         setattr(home, new.__name__, new)
-
-
-def _holders(name: str, original: Any) -> Iterator[dict[str, Any]]:
-    """Modules outside torch that did `from library import name` before the patch came."""
-    for module_name, module in _modules():
-        if vars(module).get(name) is original and module_name.partition(".")[0] != "torch":
-            yield vars(module)
 
 
 def _modules() -> list[tuple[str, types.ModuleType]]:

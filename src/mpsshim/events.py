@@ -55,18 +55,18 @@ def record(
     """Count one change at the caller's line. `what` must not vary from step to step."""
     sites = callsites.locate()
     key = (patch, kind, what, origin, sites)
+    new = first = False
     with _lock:
         event = _events.get(key)
-        if new := event is None:
+        if event is None:
             site, user_site = (f"{file}:{line}" for file, line in sites)
-            _events[key] = Event(patch, kind, what, origin, site, user_site, advice)
-        event = _events[key]
+            event = _events[key] = Event(patch, kind, what, origin, site, user_site, advice)
+            new, first = True, len(_events) == 1
         event.count += 1
         event.bytes += nbytes
         event.seconds += seconds
         if name and len(event.names) < MAX_NAMES and name not in event.names:
             event.names.append(name)
-        first = new and len(_events) == 1
     if first:
         for action in on_first_event:
             action()

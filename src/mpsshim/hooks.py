@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -169,6 +170,19 @@ def _decide(slot: _Slot) -> Status:
     return result(State.APPLIED, "MPS is available" if mode == "auto" else "turned on")
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Patching would otherwise set off a full pass over torch's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _reconcile() -> None:
     """Bring every patch into the state that it should be in."""
     failures = []

@@ -1,10 +1,13 @@
 """The Patch record, its states, and the discovery of other packages' patches."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
+import os
 import re
-from typing import NamedTuple
+import sys
+from typing import Any, NamedTuple
 
 from _mpsshim_boot import warn
 
@@ -55,17 +58,10 @@ class Status(NamedTuple):
 @functools.cache
 def discover() -> tuple[dict[str, Patch], dict[str, str]]:
     """Every patch by name, and why each entry point that gave no usable patch did not."""
-    import importlib_metadata
-
     from .patches import BUILT_IN
 
     patches, broken = {patch.name: patch for patch in BUILT_IN}, {}
-    try:
-        entry_points = list(importlib_metadata.entry_points(group=ENTRY_POINT_GROUP))
-    except Exception as error:  # some package's metadata is damaged
-        warn(f"other packages' patches cannot be listed: {error!r}")
-        entry_points = []
-    for entry_point in entry_points:
+    for entry_point in _entry_points():
         try:
             patch = entry_point.load()
             _validate(patch, patches)
@@ -75,6 +71,33 @@ def discover() -> tuple[dict[str, Patch], dict[str, str]]:
         else:
             patches[patch.name] = patch
     return patches, broken
+
+
+def _entry_points() -> list[Any]:
+    if not any(map(_may_offer_patches, sys.path)):
+        return []
+    import importlib_metadata
+
+    try:
+        return list(importlib_metadata.entry_points(group=ENTRY_POINT_GROUP))
+    except Exception as error:  # some package's metadata is damaged
+        warn(f"other packages' patches cannot be listed: {error!r}")
+        return []
+
+
+def _may_offer_patches(folder: str) -> bool:
+    """A text search: parsing every package's entry points would add 3% to `import torch`."""
+    try:
+        names = os.listdir(folder or ".")
+    except (OSError, TypeError):
+        return os.path.isfile(str(folder))  # an archive
+    for name in names:
+        if name.endswith((".dist-info", ".egg-info")):
+            path = os.path.join(folder, name, "entry_points.txt")
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                if ENTRY_POINT_GROUP.encode() in file.read():
+                    return True
+    return False
 
 
 def _validate(patch: object, others: dict[str, Patch]) -> None:

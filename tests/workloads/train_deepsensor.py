@@ -3,7 +3,6 @@
 import json
 import sys
 
-import deepsensor.torch  # selects the backend
 import numpy as np
 import pandas as pd
 import torch

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import events
 from ..edits import Edits
-from .shared import conversion, operands, workarounds
+from .shared import casts, non_blocking, operands, workarounds
 from .shared.workarounds import Call, Workaround
 
 _GITHUB = "https://github.com/pytorch/pytorch"
@@ -124,7 +123,7 @@ ROWS = (
 )
 # It is no row, because the methods that have it are too common for the rows' general wrapper.
 NON_BLOCKING = Workaround(
-    "a non-blocking copy from the CPU reads freed memory",
+    non_blocking.FAULT,
     f"{_GITHUB}/issues/189690",
     functions="Tensor.to Tensor.copy_",
 )
@@ -132,8 +131,9 @@ NON_BLOCKING = Workaround(
 
 def apply(edits: Edits) -> None:
     workarounds.install(edits, ROWS)
-    edits.wrap(Tensor, "to", _blocking)
-    edits.wrap(Tensor, "copy_", _blocking)
+    non_blocking.PATCHES.append(edits.name)
+    edits.on_undo(non_blocking.PATCHES.clear)
+    casts.install(edits)
 
 
 def probe() -> None:
@@ -142,31 +142,3 @@ def probe() -> None:
         torch.testing.assert_close(function(x.to("mps").t()).cpu(), function(x.t()))
     moved = [torch.full((64,), float(i)).to("mps", non_blocking=True) for i in range(6)]
     assert torch.stack(moved).mean(1).tolist() == [0, 1, 2, 3, 4, 5]
-
-
-def _blocking(method: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """`non_blocking` is the first argument of type bool in every signature of `to` and `copy_`."""
-    if len(args) < 2 and not kwargs:
-        return method(t, *args)
-    flag = next((i for i, arg in enumerate(args) if isinstance(arg, bool)), None)
-    if kwargs.get("non_blocking") if flag is None else args[flag]:
-        with torch._C.DisableTorchFunction():
-            unsafe = _is_upload(method.__name__, t, args, kwargs)
-        if unsafe:
-            if flag is None:
-                kwargs["non_blocking"] = False
-            else:
-                args = (*args[:flag], False, *args[flag + 1 :])
-            what = f"{method.__name__} worked around ({NON_BLOCKING.fault})"
-            events.record("kernel_bugs", "workaround", what)
-    return method(t, *args, **kwargs)
-
-
-def _is_upload(name: str, t: Tensor, args: operands.Args, kwargs: operands.Kwargs) -> bool:
-    if name == "copy_":
-        return t.is_mps and any(source.is_cpu for source in operands.tensors((args, kwargs)))
-    try:
-        device = conversion.parse_to(*args, **kwargs)[0]
-    except (TypeError, RuntimeError):
-        return False
-    return t.is_cpu and device is not None and device.type == "mps"

@@ -17,7 +17,6 @@ from ..edits import Edits
 from .shared import functions, operands, pinning, tensor_types, trips
 
 _PATCH = "torch_api"
-_WRONG_GENERATOR = re.compile(messages.GENERATOR)
 
 
 def apply(edits: Edits) -> None:
@@ -52,7 +51,10 @@ def _any_generator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
-        if not _WRONG_GENERATOR.search(str(error)) or kwargs["generator"].device.type != "cpu":
+        if (
+            not re.search(messages.GENERATOR, str(error))
+            or kwargs["generator"].device.type != "cpu"
+        ):
             raise
     name = function.__name__
     if name.endswith("_like") or next(operands.tensors((args, kwargs)), None) is None:

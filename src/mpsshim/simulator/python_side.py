@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+_MPS_TYPE = 13  # c10::DeviceType::MPS
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -16,6 +17,10 @@ def install(minor: int, is_active: Callable[[str], bool]) -> None:
     if minor >= 9:
         core._mps_get_name = lambda: "Simulated MPS"
         core._mps_get_core_count = lambda: 1
+    if not hasattr(core, "_mps_getCurrentStream") and hasattr(torch.mps, "current_stream"):
+        core._mps_getCurrentStream = lambda: torch.Stream(
+            stream_id=0, device_index=0, device_type=_MPS_TYPE
+        )
     if minor <= 5:
         setattr(torch, "Generator", _generator_class(torch.Generator))  # noqa: B010
     setattr(torch.UntypedStorage, "mps", _storage_to_mps)  # noqa: B010

@@ -5,7 +5,6 @@ kernel slows every cast, and is installed only once a graph is seen to need it.
 """
 
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -16,7 +15,9 @@ from ..shared import conversion, kernels
 from ..shared.conversion import NARROW
 
 _OP = "aten::_to_copy"
-_FIRST_CALLS = 3  # from each line; after these, calls 4, 8, 16, ... are looked at
+_FIRST_CALLS = 16  # of graphs of one size; after these, calls 32, 64, 128, ... are looked at
+_MOST_KINDS = 10_000
+_nodes_made = torch._C._autograd._get_sequence_nr
 
 
 def install(edits: Edits) -> None:
@@ -25,10 +26,21 @@ def install(edits: Edits) -> None:
 
 
 class _Watch:
+    """Looking through a graph costs a few percent of a step, so steps that look alike are sampled."""
+
     def __init__(self, edits: Edits) -> None:
         self.edits = edits
         self.armed = False
-        self.calls: dict[tuple[str, int], int] = {}
+        self.seen: dict[int, int] = {}  # how often a step has made this many nodes
+        self.nodes_so_far = 0
+
+    def look(self, roots: Any) -> None:
+        if len(self.seen) > _MOST_KINDS:
+            self.seen.clear()
+        with torch._C.DisableTorchFunction():
+            nodes = [node for root in roots if (node := getattr(root, "grad_fn", None))]
+        if _needs_kernel(nodes):
+            self.arm()
 
     def arm(self) -> None:
         if not self.armed:
@@ -38,13 +50,11 @@ class _Watch:
 
 def _run_backward(watch: _Watch, run: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not watch.armed:
-        caller = sys._getframe(1).f_back or sys._getframe(1)
-        if caller.f_code.co_name == "backward" and caller.f_back:  # Tensor.backward
-            caller = caller.f_back
-        line = (caller.f_code.co_filename, caller.f_lasti)
-        count = watch.calls[line] = watch.calls.get(line, 0) + 1
-        if (count <= _FIRST_CALLS or not count & (count - 1)) and _needs_kernel(roots):
-            watch.arm()
+        nodes_so_far = _nodes_made()
+        size, watch.nodes_so_far = nodes_so_far - watch.nodes_so_far, nodes_so_far
+        count = watch.seen[size] = watch.seen.get(size, 0) + 1
+        if count <= _FIRST_CALLS or not count & (count - 1):
+            watch.look(roots)
     try:
         return run(roots, *args, **kwargs)
     except (TypeError, RuntimeError) as error:
@@ -53,10 +63,8 @@ def _run_backward(watch: _Watch, run: Any, roots: Any, /, *args: Any, **kwargs: 
         raise
 
 
-def _needs_kernel(roots: Any) -> bool:
-    """Whether a gradient passes straight from MPS to a float64 tensor."""
-    with torch._C.DisableTorchFunction():
-        stack = [node for root in roots if (node := getattr(root, "grad_fn", None))]
+def _needs_kernel(stack: list[Any]) -> bool:
+    """Whether, below these nodes, a gradient passes straight from MPS to a float64 tensor."""
     seen = set(stack)
     while stack:
         node = stack.pop()

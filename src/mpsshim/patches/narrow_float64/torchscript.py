@@ -20,7 +20,7 @@ from ..shared.substitutes import convert
 aten = torch.ops.aten
 _PATCH = "narrow_float64"
 # 7 and 10 are the numbers of float64 and complex128; the ops take a dtype from another tensor.
-_MAY_WIDEN = re.compile(
+_MAY_WIDEN = (
     r"int = prim::Constant\[value=(7|10)\]|\b(Complex)?Double\(|prim::(dtype|GetAttr\[name=.\w*dtype)"
     r"|aten::(to|type_as|copy_|as_tensor|promote_types|\w+_like)\("
 )
@@ -37,7 +37,7 @@ def _call(call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if script not in _graphs:
         text = str(script.inlined_graph)
         takes_dtype = any(str(a.type) in ("int", "Optional[int]") for a in script.schema.arguments)
-        _graphs[script] = (takes_dtype or bool(_MAY_WIDEN.search(text)), "mps" in text)
+        _graphs[script] = (takes_dtype or bool(re.search(_MAY_WIDEN, text)), "mps" in text)
     may_widen, names_mps = _graphs[script]
     if (may_widen or torch.get_default_dtype() is torch.float64) and (
         names_mps or _involves_mps(script, args, kwargs)

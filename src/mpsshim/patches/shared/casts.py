@@ -1,4 +1,4 @@
-"""Dtype substitution in the methods that convert or copy a tensor.
+"""Dtype substitution, and waiting, in the methods that convert or copy a tensor.
 
 They look before they call: torch 2.14 raises nothing where a copy to float64 fails. A call that
 `__torch_function__` will take is passed on, and is seen again when that handler makes it.
@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary, has_torch_function_variadic
 
 from ...edits import Edits
+from ...leases import shared
 from ...wrappers import Wrapper
-from . import conversion, tensor_types
+from . import conversion, non_blocking, tensor_types
 from .damage import checked_cast
 from .operands import CPU
 from .substitutes import SUBSTITUTES, convert
@@ -20,6 +21,7 @@ from .substitutes import SUBSTITUTES, convert
 _Dtype = torch.dtype
 
 
+@shared
 def install(edits: Edits) -> None:
     edits.wrap(Tensor, "to", _to)
     edits.wrap(Tensor, "type", _type)
@@ -33,13 +35,13 @@ def install(edits: Edits) -> None:
 def _to(to: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if has_torch_function_unary(t):
         return to(t, *args, **kwargs)
-    if t.dtype not in SUBSTITUTES:
+    if t.dtype not in SUBSTITUTES:  # is it non-blocking, or is a dtype named, even as `float`?
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
             if kind is _Dtype:
                 if value in SUBSTITUTES:
                     break
-            elif kind is type or isinstance(value, Tensor):  # `float` means float64
+            elif kind is not str and (value is True or kind is type or isinstance(value, Tensor)):
                 break
         else:
             return to(t, *args, **kwargs)
@@ -49,7 +51,10 @@ def _to(to: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         result = None  # torch says below what is wrong with them
     else:
         result = convert(t, device, dtype, **options)
-    return to(t, *args, **kwargs) if result is None else result
+    if result is None:
+        args, kwargs = non_blocking.made_safe("to", t, args, kwargs)
+        return to(t, *args, **kwargs)
+    return result
 
 
 def _cast_to(dtype: torch.dtype) -> Wrapper:
@@ -77,12 +82,11 @@ def _type_as(type_as: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _copy(copy: Any, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if args and _differ(target, args[0]) and (ready := _for_copy(target, args[0])) is not None:
+    source: Any = args[0] if args else kwargs.get("other", kwargs.get("src"))
+    if _differ(target, source) and (ready := _for_copy(target, source)) is not None:
         return copy(target, ready)
-    key = next((key for key in ("other", "src") if key in kwargs), None) if kwargs else None
-    if key and _differ(target, kwargs[key]):
-        ready = _for_copy(target, kwargs[key])
-        kwargs = kwargs if ready is None else {key: ready}
+    if (kwargs or len(args) > 1) and not has_torch_function_unary(target):
+        args, kwargs = non_blocking.made_safe("copy_", target, args, kwargs)
     return copy(target, *args, **kwargs)
 
 

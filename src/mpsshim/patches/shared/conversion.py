@@ -1,5 +1,6 @@
 """Move or cast a tensor when MPS lacks the dtype on one side, and record it."""
 
+import functools
 import re
 from typing import Any
 
@@ -8,28 +9,34 @@ from torch import Tensor
 
 from ... import events, messages
 from .damage import checked_cast
-from .operands import CPU, nbytes
+from .operands import CPU, MPS, nbytes
 
 NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 WIDE = {narrow: wide for wide, narrow in NARROW.items()}
 
-_REFUSAL = re.compile(f"{messages.FLOAT64}|{messages.UNSUPPORTED_DTYPE}")
+_REFUSAL = f"{messages.FLOAT64}|{messages.UNSUPPORTED_DTYPE}"
 _to = torch._C.TensorBase.to
 
 
 def is_refusal(error: BaseException) -> bool:
     """Whether this is MPS saying that it lacks a dtype."""
-    return type(error) in (TypeError, RuntimeError) and bool(_REFUSAL.search(str(error)))
+    return type(error) in (TypeError, RuntimeError) and bool(re.search(_REFUSAL, str(error)))
 
 
 def record(
     patch: str, asked: torch.dtype, got: Tensor, origin: str, name: str | None = None
 ) -> None:
     """Count a tensor that has another dtype than was asked for."""
-    what = f"{asked} became {got.dtype}".replace("torch.", "")
-    kind = "narrowed" if asked in NARROW else "workaround"
-    size = nbytes(got) // got.element_size() * asked.itemsize
+    kind, what = _description(asked, got.dtype)
+    count = got.numel()
+    size = count * asked.itemsize if type(count) is int else 0  # symbolic, while compiling
     events.record(patch, kind, what, nbytes=size, origin=origin, name=name)
+
+
+@functools.cache
+def _description(asked: torch.dtype, got: torch.dtype) -> tuple[str, str]:
+    what = f"{asked} became {got}".replace("torch.", "")
+    return "narrowed" if asked in NARROW else "workaround", what
 
 
 def to_mps(
@@ -49,7 +56,7 @@ def to_mps(
     if asked.itemsize < instead.itemsize:  # keep the rounding that was asked for
         t = _to(_to(t, CPU), asked)
     cast = checked_cast(t, instead, name)
-    result = _to(cast, "mps", copy=cast is t, **options)
+    result = _to(cast, MPS, copy=cast is t, **options)
     record(patch, asked, result, origin, name)
     return result
 

@@ -1,10 +1,12 @@
 """Cast to a narrower dtype, and say so if that destroys values rather than rounding them."""
 
+import functools
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ... import attribution, callsites, environment, settings
 from ...exceptions import PrecisionWarning, StrictError
@@ -21,21 +23,21 @@ def checked_cast(t: Tensor, dtype: torch.dtype, name: str | None = None) -> Tens
     """`t.to(dtype)`, with a PrecisionWarning if values are damaged."""
     if t.dtype not in _AT_RISK or not is_real(t) or torch._C._get_tracing_state():
         return _to(t, dtype)
-    observed = torch._C._len_torch_dispatch_stack() or torch.autograd.forward_ad._current_level >= 0
-    if observed or t.requires_grad:
-        with torch._C._DisableTorchDispatch(), torch.no_grad():
+    observed = torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0
+    if observed or t.requires_grad or type(t) is not Tensor:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
             _check(t.detach(), dtype, name)
         return _to(t, dtype)
-    cast = _check(t, dtype, name)
-    return cast if type(t) is Tensor else _to(t, dtype)
+    return _check(t, dtype, name)
 
 
 def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
-    cast = _cast_if_in_range(t, dtype)
-    in_range = cast is not None or not (t.is_floating_point() or t.is_complex())
-    if cast is None:
-        cast = _to(t, dtype)
-    if t.numel() == 0 or (in_range and _is_small(cast)):
+    is_common = t.dtype is torch.float64 and dtype is torch.float32 and t.is_cpu
+    cast = _cast_if_harmless(t) if is_common else None
+    if cast is not None:
+        return cast
+    cast = _to(t, dtype)
+    if t.numel() == 0 or (not (t.is_floating_point() or cast.is_complex()) and _is_small(cast)):
         return cast
     sites, strict = callsites.locate(), settings.strict("precision")
     if (strict or sites not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
@@ -53,31 +55,31 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
     return cast
 
 
-def _cast_if_in_range(t: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """NumPy reads the processor's overflow and underflow flags, which costs no second pass."""
-    numpy: Any = sys.modules.get("numpy")
-    if (
-        numpy is None
-        or t.is_neg()
-        or t.dtype is not torch.float64
-        or dtype is not torch.float32
-        or not t.is_cpu
-    ):
-        return None
-    if not environment.matches(numpy.__version__, ">=1.24"):
+def _cast_if_harmless(t: Tensor) -> Tensor | None:
+    """The common case. NumPy reads the processor's overflow and underflow flags as it casts,
+    which saves the passes that torch would need."""
+    numpy: Any = _numpy()
+    if numpy is None or t.is_neg():
         return None
     try:
+        # `t.numpy()` would stop the user's tensor from being resized ever after.
+        array = numpy.from_dlpack(t) if t.untyped_storage().resizable() else t.numpy()
         with numpy.errstate(over="raise", under="raise", invalid="ignore"):
-            # `t.numpy()` would stop the user's tensor from being resized ever after.
-            array = numpy.from_dlpack(t) if t.untyped_storage().resizable() else t.numpy()
-            return torch.from_numpy(array.astype(numpy.float32))
+            array = array.astype(numpy.float32)
     except (FloatingPointError, BufferError, RuntimeError, TypeError):
         return None
+    cast = torch.from_numpy(array)
+    return cast if numpy.vdot(array, array) < EXACT_INTEGERS**2 or _is_small(cast) else None
+
+
+@functools.cache
+def _numpy() -> Any:
+    """If torch found it, and it is new enough to report the flags."""
+    numpy = sys.modules.get("numpy")
+    return numpy if numpy and environment.matches(numpy.__version__, ">=1.24") else None
 
 
 def _is_small(cast: Tensor) -> bool:
-    if cast.is_complex():
-        return False
     low, high = torch.aminmax(cast)
     return low.item() > -EXACT_INTEGERS and high.item() < EXACT_INTEGERS
 

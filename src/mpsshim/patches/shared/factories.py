@@ -28,7 +28,7 @@ def install(edits: Edits) -> None:
 
 
 def _substituting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs and _is_bound_to_fail(args, kwargs):
+    if ("dtype" in kwargs or "device" in kwargs) and _is_bound_to_fail(args, kwargs):
         result = _repair(function, args, kwargs)
         if result is not None:
             return result

@@ -4,6 +4,7 @@ import functools
 import re
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,14 +22,23 @@ OPERATORS = [
 ]
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _PREFIXES = {"linalg_": torch.linalg, "special_": torch.special, "fft_": torch.fft}
-_WITHOUT_SCHEMA: list[Function] = [(torch, "asarray"), (torch.Tensor, "new_tensor")]
+_WITHOUT_SCHEMA: list[Function] = [
+    *((torch, name) for name in ("tensor", "as_tensor", "asarray")),
+    (torch.Tensor, "new_tensor"),
+]
 
 
 @functools.cache
 def schemas() -> list[str]:
     """Every aten schema up to its arrow, as in `sum.dim(Tensor self, ScalarType? dtype=None)`."""
-    every = map(str, torch._C._jit_get_all_schemas())
-    return [text[6:].partition(" -> ")[0] for text in every if text.startswith("aten::")]
+    table = Path(torch.__file__).parents[1] / "torchgen/packaged/ATen/native/native_functions.yaml"
+    if table.exists():  # ten times as fast as asking the live registry
+        lines = [
+            entry.partition("\n")[0] for entry in table.read_text("utf-8").split("\n- func: ")[1:]
+        ]
+    else:
+        lines = [s[6:] for s in map(str, torch._C._jit_get_all_schemas()) if s.startswith("aten::")]
+    return [line.partition(" -> ")[0] for line in lines]
 
 
 @functools.cache
@@ -41,7 +51,9 @@ def op_names(pattern: str) -> frozenset[str]:
 def taking(argument: str) -> list[Function]:
     """The public functions and tensor methods that have an argument of this name."""
     found = list(named(op_names(rf" {argument}[=,)]")))
-    return found + _WITHOUT_SCHEMA if argument in ("dtype", "device") else found
+    return (
+        list(dict.fromkeys(found + _WITHOUT_SCHEMA)) if argument in ("dtype", "device") else found
+    )
 
 
 def named(ops: frozenset[str], internal: bool = False) -> Iterator[Function]:

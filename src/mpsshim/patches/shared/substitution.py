@@ -17,11 +17,11 @@ def substitute(edits: Edits, dtypes: dict[torch.dtype, torch.dtype]) -> None:
     for asked, instead in dtypes.items():
         edits.on_undo(functools.partial(SUBSTITUTES.pop, asked, None))
         SUBSTITUTES[asked] = Substitute(instead, edits.name)
+    casts.install(edits)
     _install(edits)
 
 
 @shared
 def _install(edits: Edits) -> None:
-    casts.install(edits)
     factories.install(edits)
     checkpoints.install(edits)

@@ -12,8 +12,6 @@ from ...edits import Edits
 from . import kernels, operands, trips
 from .operands import Args, Kwargs
 
-_REFUSED = re.compile(messages.REFUSED_INPUT)
-
 
 @dataclasses.dataclass
 class Call:
@@ -103,7 +101,7 @@ def _calling_first(row: Workaround, patch: str, function: Any, /, *args: Any, **
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
-        if not _REFUSED.search(str(error)):
+        if not re.search(messages.REFUSED_INPUT, str(error)):
             raise
     return _remedy(row, patch, Call(function, function, args, kwargs))
 
