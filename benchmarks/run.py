@@ -19,7 +19,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ON_A_MAC = sys.platform == "darwin"
-RESTARTS, ROUNDS = 5, 16
+RESTARTS, ROUNDS = 5, 12
 ORDER = random.Random(0)
 FALLBACK = {"PYTORCH_ENABLE_MPS_FALLBACK": "1"}
 # glibc would otherwise hand large blocks back and fault them in again, which swamps a copy.
@@ -97,6 +97,7 @@ def steps():
         "mpsshim": ("as is", {"MPSSHIM": "1"}),
         "`device_align` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_DEVICE_ALIGN": "1"}),
         "`cuda` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_CUDA": "1"}),
+        "`verify` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_VERIFY": "1"}),
         "Fallback variable": ("as is", FALLBACK),
     }
     if importlib.util.find_spec("mpsify"):

@@ -56,9 +56,10 @@ def _check(op: Any, native: Any, grads: list[Tensor], found_inf: Tensor, inverse
         finite = torch.stack([grad.isfinite().all() for grad in grads]).all()
         found_inf.masked_fill_(~finite, 1.0)
     for grad in grads:
-        grad.copy_(grad.float() * inverse.view(())) if grad.element_size() < 4 else grad.mul_(
-            inverse.view(())
-        )
+        if grad.element_size() < 4:  # half precision would round the factor
+            grad.copy_(grad.float() * inverse.view(()))
+        else:
+            grad.mul_(inverse.view(()))
     what = "gradients were unscaled in float32, on the device"
     events.record(_PATCH, "workaround", what, nbytes=operands.nbytes(grads))
 
@@ -73,9 +74,10 @@ def _update_scale(
     backoff: float,
     interval: int,
 ) -> Tensor:
-    """Three scalars go to the CPU's kernel, whose float64 product a float32 one would not match."""
-    state = torch.stack([scale.view(()), tracker.view(()).float(), found_inf.view(())]).cpu()
-    new_scale, new_tracker = state[0].clone(), state[1].int()
-    op(new_scale, new_tracker, state[2], growth, backoff, interval)
+    """Three numbers go to the CPU's kernel, whose float64 product a float32 one would not match."""
+    new_scale, new_tracker, found = (
+        torch.tensor(t.item(), dtype=t.dtype, device="cpu") for t in (scale, tracker, found_inf)
+    )
+    op(new_scale, new_tracker, found, growth, backoff, interval)
     tracker.fill_(new_tracker.item())
     return scale.fill_(new_scale.item())

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..edits import Edits
-from .shared import casts, non_blocking, operands, workarounds
+from .shared import casts, non_blocking, operands, pooling, workarounds
 from .shared.workarounds import Call, Workaround
 
 _GITHUB = "https://github.com/pytorch/pytorch"
@@ -48,9 +48,7 @@ def _contiguous(call: Call) -> Any:
 
 
 def _not_a_divisor(call: Call) -> bool:
-    named = call.named
-    out = named["output_size"] if "output_size" in named else named["grad_output"].shape[-2:]
-    return any(o > 0 and n % o for n, o in zip(named["self"].shape[-2:], out, strict=False))
+    return any(out > 0 and n % out for n, out in pooling.sides(call.named))
 
 
 ROWS = (

@@ -3,6 +3,7 @@
 The version ranges were read from torch's macOS wheels.
 """
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -19,19 +20,13 @@ _ISSUES = "https://github.com/pytorch/pytorch/issues"
 _CONVOLUTIONS = "convolution _convolution convolution_backward"
 
 
-def _pool_sides(call: Call) -> list[tuple[int, int]]:
-    named = call.named
-    out = named["output_size"] if "output_size" in named else named["grad_output"].shape[-2:]
-    return list(zip(named["self"].shape[-2:], out, strict=False))
-
-
 def _opposed(call: Call) -> bool:
-    changes = [out - n for n, out in _pool_sides(call)]
+    changes = [out - n for n, out in pooling.sides(call.named)]
     return min(changes) < 0 < max(changes)
 
 
 def _uneven(call: Call) -> bool:
-    sides = _pool_sides(call)
+    sides = pooling.sides(call.named)
     valid = call.named["self"].dim() in (3, 4) and all(n > 0 and out > 0 for n, out in sides)
     return valid and (_opposed(call) or any(n % out and out % n for n, out in sides))
 
@@ -80,6 +75,13 @@ def _functions(*names: str) -> str:
     )
 
 
+_LARGE_OUTPUT = Workaround(
+    "convolution output over 65536",
+    f"{_ISSUES}/129207",
+    ops=_CONVOLUTIONS,
+    when=_large,
+    remedy=_convolve,
+)
 ROWS = (
     Workaround(
         "uneven adaptive average pooling",
@@ -95,23 +97,8 @@ ROWS = (
         when=_opposed,
         torch="<2.16",
     ),
-    Workaround(
-        "convolution output over 65536",
-        f"{_ISSUES}/129207",
-        ops=_CONVOLUTIONS,
-        when=_large,
-        remedy=_convolve,
-        torch="!=2.5.*",
-        macos_below=(15, 1),
-    ),
-    Workaround(
-        "convolution output over 65536",
-        f"{_ISSUES}/129207",
-        ops=_CONVOLUTIONS,
-        when=_large,
-        remedy=_convolve,
-        torch="==2.5.*",
-    ),
+    dataclasses.replace(_LARGE_OUTPUT, torch="!=2.5.*", macos_below=(15, 1)),
+    dataclasses.replace(_LARGE_OUTPUT, torch="==2.5.*"),
     Workaround(
         "convolution sample over 2^31-1 elements",
         ops="convolution_overrideable convolution_backward_overrideable",

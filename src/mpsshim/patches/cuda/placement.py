@@ -146,7 +146,7 @@ class _TensorType(type):
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
         target = translate("cuda" if device is None else device)
-        if len(args) == 1 and (isinstance(args[0], Tensor) or getattr(args[0], "ndim", 0)):
+        if len(args) == 1 and (isinstance(args[0], Tensor) or getattr(args[0], "ndim", 0) > 0):
             return torch.as_tensor(args[0], dtype=cls.dtype, device=target)
         return getattr(torch, cls.__name__)(*args).to(MPS)
 

@@ -1,8 +1,9 @@
 """Put Python in front of an op's MPS kernel. It sees backward, TorchScript and C++ callers too."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -97,8 +98,7 @@ class _Site:
             if key == Key.BackendSelect:
                 register(self._select, True)
             elif has_kernel(self.name, key):
-                with warnings.catch_warnings():  # torch warns that a kernel is overridden
-                    warnings.simplefilter("ignore")
+                with _override_warning_hidden():
                     register(self._run)
             else:
                 register(self._run)
@@ -143,6 +143,19 @@ class _Site:
         return chain(*_as_declared(self.name, args), **kwargs)
 
 
+@contextlib.contextmanager
+def _override_warning_hidden() -> Iterator[None]:
+    """torch warns once. Touching the filters again would make other warnings repeat."""
+    global _has_overridden
+    if _has_overridden and not torch.is_warn_always_enabled():
+        yield
+        return
+    _has_overridden = True
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
 def _as_declared(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """A Python kernel is given plain numbers where C++ had wrapped them in tensors."""
     for position in _tensor_positions(name):
@@ -160,4 +173,5 @@ def _tensor_positions(name: str) -> list[int]:
     return [index for index, argument in arguments if isinstance(argument.type, torch.TensorType)]
 
 
+_has_overridden = False
 _sites: dict[tuple[str, str], _Site] = {}

@@ -1,11 +1,18 @@
 """Adaptive average pooling for any sizes, from ops that MPS has."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .gradients import gradients
+
+
+def sides(named: dict[str, Any]) -> list[tuple[int, int]]:
+    """Input and output height, then width, from the arguments of a 2-D pool or its backward."""
+    out = named["output_size"] if "output_size" in named else named["grad_output"].shape[-2:]
+    return list(zip(named["self"].shape[-2:], out, strict=False))
 
 
 def adaptive_average(x: Tensor, sizes: Sequence[int]) -> Tensor:
