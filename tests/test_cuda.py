@@ -72,6 +72,8 @@ def test_the_usual_calls():
         cuda.Event(enable_timing=True),
         cuda.Stream(),
     )
+    assert isinstance(start, cuda.Event) and isinstance(stream, cuda.Stream)
+    cuda.memory.reset_peak_memory_stats()
     start.record()
     with cuda.device(0), cuda.stream(stream):
         block = torch.ones(2**20, device="cuda")
@@ -147,6 +149,11 @@ def test_data_parallel_and_fused_optimizers():
     model(torch.ones(2)).backward()
     optimizer.step()
     same(model(torch.ones(2)), expected - 0.3)
+    state = optimizer.state_dict()
+    state["param_groups"][0]["capturable"] = True
+    optimizer.load_state_dict(state)
+    optimizer.step()
+    same(model(torch.ones(2, device=model.device_ids[0])), expected - 0.6)
 
 
 def test_what_cannot_work_says_why():

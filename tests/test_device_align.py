@@ -64,6 +64,16 @@ CASES = {
     "masked_fill": lambda move: move(ramp(2)).masked_fill(INDEX > 0, 5),
     "cross entropy": lambda move: F.cross_entropy(move(ramp(2, 2)), INDEX, weight=ramp(2)),
     "mse": lambda move: nn.MSELoss()(move(ramp(2)), ramp(2) * 2),
+    "solve": lambda move: torch.linalg.solve_triangular(torch.eye(2), move(ramp(2, 2)), upper=True),
+    "meshgrid": lambda move: torch.meshgrid(move(ramp(2)), ramp(3), indexing="ij")[1],
+    "take_along_dim": lambda move: torch.take_along_dim(move(ramp(2)), INDEX),
+    "block_diag": lambda move: torch.block_diag(move(ramp(2)), ramp(2)),
+    "lengths": lambda move: (
+        nn.utils.rnn.pack_padded_sequence(move(ramp(2, 2)), move(INDEX + 1)).data
+    ),
+    "grad_outputs": lambda move: torch.autograd.grad(
+        (x := move(ramp(2)).requires_grad_()) * x, x, ramp(2)
+    )[0],
     "index": lambda move: ramp(2, 3)[move(INDEX)],
     "mask": lambda move: ramp(2)[move(INDEX > 0)],
     "distribution": lambda move: torch.distributions.Normal(ramp(2), ramp(2)).log_prob(

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from helpers import f64, mps, recorded, same
@@ -45,6 +47,42 @@ def test_writes_reach_the_caller():
     target = mps(1.0, 2.0)
     mpsshim.float64_on_cpu(lambda t: t.mul_(2))(target)
     assert target.tolist() == [2, 4]
+
+
+def test_a_whole_fit():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))
+    reference, x = copy.deepcopy(model), torch.randn(4, 2)
+
+    def fit(model, x):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model[1].bias.data.zero_()
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        model.requires_grad_(False)
+
+    fit(reference, x)
+    mpsshim.float64_on_cpu(fit)(model.to("mps"), x.to("mps"))
+    same(model.state_dict(), reference.state_dict())
+    assert all(p.is_mps and not p.requires_grad for p in model.parameters())
+
+
+def test_overlapping_views():
+    base = mps(1.0, 1.0, 1.0)
+    mpsshim.float64_on_cpu(lambda a, b: (a.add_(1), b.mul_(3)))(base[:2], base[1:])
+    assert base.tolist() == [2, 6, 3]
+
+
+def test_what_it_creates_is_float64():
+    @mpsshim.float64_on_cpu
+    def thirds():
+        x = torch.arange(3, device="mps") / 3
+        noise = torch.randn(3, generator=torch.Generator("mps"), device="mps")
+        return x[1].item(), x @ (x > 0.5).float() + noise @ torch.zeros(3)
+
+    third, product = thirds()
+    assert third == 1 / 3 and product.is_mps and product.item() == pytest.approx(2 / 3)
 
 
 def test_cpu_inputs_get_their_own_precision_back():

@@ -36,7 +36,9 @@ class Model(nn.Module):
     def forward(self, x):
         y = self.layer(x).to(torch.float32) + x.new_zeros(3) + torch.zeros(()) + torch.ones_like(x)
         z = torch.empty_like(y).copy_(y).type_as(x)
-        return F.softmax(torch.cat([y, z]), -1).cumsum(0).sum(-1) * torch.mean(x @ x.t())
+        return F.softmax(torch.cat([y, z]), -1).cumsum(0).sum(-1) * torch.norm(
+            torch.mean(x @ x.t(), 0)
+        )
 
 
 @pytest.fixture(params=["cpu", "mps"])

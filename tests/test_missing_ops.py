@@ -54,6 +54,13 @@ def test_missing_ops_give_the_cpus_values(name):
     assert {event.site.rpartition(":")[0] for event in recorded()} == {__file__}
 
 
+def test_several_out_tensors():
+    mpsshim.enable("missing_ops")
+    out = (torch.empty(0, device="mps"), torch.empty(0, dtype=torch.int64, device="mps"))
+    torch.mode(mps([2.0, 5.0, 2.0]), out=out)
+    assert (out[0].tolist(), out[1].tolist()) == ([2], [2])
+
+
 def test_no_op_is_left_missing():
     mpsshim.enable("missing_ops")
     on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import REFUSED, TORCH, f64, has_torchscript, mps, recorded, same
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._device import _device_constructors
 
 import mpsshim
 from mpsshim.patches.shared import factories, kernels
@@ -81,6 +82,7 @@ WAYS = {
     "mean": lambda d: torch.mean(x(d), 0, dtype=F64),
     "cumsum": lambda d: ints(d).cumsum(0, dtype=F64),
     "norm": lambda d: x(d).norm(2, dtype=F64) + torch.linalg.vector_norm(x(d), dtype=F64),
+    "default norm": lambda d: x(d).norm(dtype=F64) + torch.norm(x(d), dim=0, dtype=F64),
     "softmax": lambda d: F.softmax(x(d), 0, dtype=F64) + torch.log_softmax(x(d), 0, F64),
     "float_power": lambda d: torch.float_power(ints(d), 0.5),
     "default device": lambda d: by_default(d, lambda: torch.zeros(2, dtype=F64)),
@@ -91,6 +93,7 @@ WAYS = {
     "default dtype, function": with_default_dtype(lambda d: torch.sqrt(ints(d))),
     "default dtype, where": with_default_dtype(lambda d: torch.where(ints(d) > 1, 1.0, 0.0)),
     "default dtype, scalars": with_default_dtype(lambda d: x(d).sum() * torch.tensor(0.5)),
+    "default dtype, trapezoid": with_default_dtype(lambda d: torch.trapezoid(ints(d))),
     "default dtype, module": with_default_dtype(lambda d: torch.nn.LayerNorm(2, device=d)(x(d))),
 }
 
@@ -98,7 +101,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_ask_for_float64(way):
     expected = WAYS[way]("cpu")
-    with pytest.raises(REFUSED):
+    with pytest.raises((*REFUSED, ValueError)):
         WAYS[way]("mps")
     mpsshim.enable("narrow_float64")
     actual = WAYS[way]("mps")
@@ -114,7 +117,7 @@ def test_every_function_with_a_dtype_is_wrapped():
     mpsshim.enable("narrow_float64")
     candidates = torch.overrides.get_overridable_functions()
     namespaces = (torch, torch.Tensor, torch.linalg, torch.special, torch.fft)
-    found = {(torch, f.__name__) for f in torch.utils._device._device_constructors()}
+    found = {(torch, f.__name__) for f in _device_constructors()}
     found |= {(n, f.__name__) for n in namespaces for f in candidates[n]}
     found |= {(n, name) for n in namespaces for name in dir(n) if "_like" in name or "new_" in name}
     unwrapped, checked = [], 0
@@ -219,10 +222,19 @@ def test_a_float64_leaf_gets_a_float64_gradient(graph):
         GRAPHS[graph](leaf, device).square().sum().backward()
         return leaf.grad
 
-    with pytest.raises(REFUSED):
-        gradient("mps")
+    if TORCH != 14:  # there, some give garbage instead
+        with pytest.raises(REFUSED):
+            gradient("mps")
     mpsshim.enable("narrow_float64")
     torch.testing.assert_close(gradient("mps"), gradient("cpu"))
+
+
+def test_a_backward_formula_under_the_default_dtype():
+    mpsshim.enable("narrow_float64", "missing_ops")
+    torch.set_default_dtype(F64)
+    leaf = (torch.eye(2, device="mps") * 3).requires_grad_()
+    leaf.det().backward()
+    same(leaf.grad, torch.eye(2) * 3)
 
 
 def test_ordinary_backward_installs_no_kernel():
@@ -277,7 +289,9 @@ def test_inside_compiled_code(backend):
     mpsshim.enable("narrow_float64")
     torch.compiler.reset()
     compiled = torch.compile(
-        lambda t, wide: widening(t) + wide.to(t.device), backend=backend, fullgraph=True
+        lambda t, wide: widening(t) + torch.as_tensor(wide, device=t.device),
+        backend=backend,
+        fullgraph=True,
     )
     leaf, wide = x("mps").requires_grad_(), f64(1, 2).requires_grad_()
     result = compiled(leaf, wide)
@@ -341,6 +355,7 @@ DAMAGE = {
         lambda: torch.as_tensor(np.arange(3) + 1.7e9, device="mps"),
         "1700000000 and 1700000001",
     ),
+    "fractional times": (lambda: f64(1.7e9 + 0.25, 1.7e9 + 1.5).to("mps"), "near 1700000000"),
     "ids": (lambda: mps(2**24, 2**24 + 1).double(), "16777216 and 16777217"),
     "arange": (
         lambda: torch.arange(2**25, 2**25 + 4, dtype=F64, device="mps"),
@@ -376,6 +391,7 @@ def test_damage_warns_once_a_line_or_raises(kind, monkeypatch):
         [np.inf, -np.inf, np.nan],
         [1e-40, 3e38],
         [2**24 + 1],
+        np.random.default_rng(0).normal(size=100_000) * 1e9,
         [1e9, 2e9, 2e9],
         [1e9 + 0.25, 1e9 + 0.5],
     ],

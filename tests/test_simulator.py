@@ -63,6 +63,10 @@ def test_the_fallback_variable_is_read_as_torch_loads_and_counts_transfers():
     assert done.stdout.split() == ["2", "6"] and done.stderr.count("will fall back") == 1
 
 
+def test_generic_ops_that_ask_which_devices_they_support():
+    assert torch.ldexp(mps(1.0, 3.0), mps(2, 1)).tolist() == [4, 6]
+
+
 def test_counts():
     with counting() as used:
         (torch.ones(2).to("mps").sin()).cpu()

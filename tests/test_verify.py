@@ -104,6 +104,13 @@ def test_a_long_run_is_soon_left_alone():
     assert 0 < used["transfers"] <= 20
 
 
+@pytest.mark.skipif(TORCH < 13, reason="older releases run such a function uncompiled")
+def test_compiled_code_still_compiles():
+    mpsshim.enable("verify")
+    torch.compiler.reset()
+    assert torch.compile(lambda x: x * 4, backend="eager", fullgraph=True)(mps(1.0)).item() == 4
+
+
 def test_it_follows_new_threads_and_stops_when_disabled():
     mpsshim.enable("verify")
     thread = threading.Thread(target=lambda: mps(-1.0).sqrt())

@@ -29,13 +29,11 @@ TORCH_API = (
     r'|tensor on device "cpu" to a storage on different device "mps'
 )
 MIXED_DEVICES = (
-    r"Expected all tensors to be on the same device|Placeholder storage has not been allocated"
-    r"|Passed CPU tensor to MPS op|Tensor for argument .* is on \S+,? but expected"
+    r"same device|Placeholder storage has not been allocated|Passed CPU tensor to MPS op"
+    r"|Tensor for argument .* is on \S+,? but expected|Expected tensor to have \S+ Device"
     r"|Input type \(.*\) and (weight|bias) type \(.*\) should be the same"
-    r"|must be on the same device|indices should be either on cpu or on the same device"
-    r"|Expected tensor for argument .* to have the same device|are not at the same device"
-    r"|[Ee]xpected (self and mask|all inputs) to be on the same device"
-    r"|Tensor on device \S+ is not on the expected device"
+    r"|Tensor on device \S+ is not on the expected device|invalid gradient .* expected device"
+    r"|'lengths' argument should be a 1D CPU"
 )
 NUMPY = r"can't convert \S+ device type tensor to numpy"
 NO_CUDA = (

@@ -21,6 +21,8 @@ _RUNS_ON_MPS = (
     *("MPS", "CompositeImplicitAutograd", "CompositeExplicitAutograd"),
     "CompositeExplicitAutogradNonFunctional",
 )
+# Where these ops are missing, their `out=` forms, although generic, refuse MPS too.
+_GENERIC_IN_NAME_ONLY = {"aten::mode": "aten::mode.values"}
 # Other namespaces of torch itself, whose tensors MPS cannot hold or whose ops must not move.
 _TORCHS_OWN = {
     *("aten", "prim", "prims", "c10d", "_c10d_functional", "c10d_functional", "_dtensor"),
@@ -39,6 +41,7 @@ def apply(edits: Edits) -> None:
     on_cpu = registered("CPU")
     missing = set(on_cpu).difference(*map(registered, _RUNS_ON_MPS))
     missing.update(name for name in on_cpu if kernels.is_ours(name) and kernels.is_missing(name))
+    missing.update(out for op, out in _GENERIC_IN_NAME_ONLY.items() if op in missing)
     others = _OtherPackages(edits)
     for name in sorted(missing):
         if name.startswith("aten::"):

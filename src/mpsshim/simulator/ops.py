@@ -17,6 +17,9 @@ _METADATA = {
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
 # Composite on the CPU; they have a kernel where the table says so.
 _WHOLE = {"linear", "max_pool2d", "linalg_lu_factor", "linalg_lu_factor.out"}
+# Generic, but they ask a per-device table that has no slot for MPS on Linux.
+_ASK_A_STUB = ("ldexp.Tensor", "ldexp_", "ldexp.out")
+_EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
 # Sent to the CPU whatever the fallback variable says, up to this minor release.
 _ALWAYS_ON_CPU = {
     "embedding_renorm_": 99,
@@ -37,6 +40,7 @@ def kernels(minor: int) -> dict[str, str]:
         op for op in _listed() - _NATIVE if op in _WHOLE or has_kernel(f"aten::{op}", "CPU")
     )
     return {
+        **{op: "compute" for op in _ASK_A_STUB if has_kernel(f"aten::{op}", _EXPLICIT)},
         **dict.fromkeys(runnable, "compute"),
         **dict.fromkeys(_METADATA, "metadata"),
         **dict.fromkeys(_CONVOLUTIONS, "convolution"),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import types
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from . import streams
 from .devices import FRAMEWORKS, caller, refuse, require_first
 
 _CAPABILITY = (7, 5)  # has float16 units, and is too old for code to try CUDA-only attention
+_MODULES = (torch.cuda, torch.cuda.memory, torch.cuda.random)
 _DEFAULT_STREAM = streams.Stream()
 _peak = [0]
 
@@ -23,10 +25,9 @@ def install(edits: Edits) -> None:
     for name, answer in _AVAILABILITY.items():
         edits.wrap(torch.cuda, name, functools.partial(_unless_from, FRAMEWORKS, answer))
     for names, answer in _ANSWERS.items():
-        for name in names.split():
-            edits.wrap_if_present(
-                torch.cuda, name, functools.partial(_unless_from, {"torch"}, answer)
-            )
+        wrapper = functools.partial(_unless_from, {"torch"}, answer)
+        for owner, name in itertools.product(_MODULES, names.split()):
+            edits.wrap_if_present(owner, name, wrapper)
     for name, make in (
         ("Event", streams.Event),
         ("Stream", streams.Stream),
@@ -37,11 +38,6 @@ def install(edits: Edits) -> None:
     edits.set(torch.cuda, "default_generators", (torch.mps._get_default_mps_generator(),))
     for name in ("range_push", "range_pop", "mark"):
         edits.wrap(torch.cuda.nvtx, name, _nothing)
-    edits.wrap(
-        torch.cuda.memory,
-        "empty_cache",
-        functools.partial(_unless_from, {"torch"}, torch.mps.empty_cache),
-    )
 
 
 def _unless_from(

@@ -1,4 +1,7 @@
-"""Stand-ins for CUDA's streams and events. All work goes to one queue, so it is in order already."""
+"""Stand-ins for CUDA's streams and events. All work goes to one queue, so it is in order already.
+
+Their `__class__` is the real one, for `isinstance`.
+"""
 
 import time
 from typing import Any
@@ -9,6 +12,8 @@ from ..shared.operands import MPS
 
 
 class Event:
+    __class__ = property(lambda self: torch.cuda.Event)  # type: ignore[assignment]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._time: float | None = None
 
@@ -32,6 +37,7 @@ class Event:
 
 
 class Stream:
+    __class__ = property(lambda self: torch.cuda.Stream)  # type: ignore[assignment]
     device = MPS
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

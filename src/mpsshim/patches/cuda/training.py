@@ -13,6 +13,8 @@ from ..shared import operands
 from ..shared.operands import MPS
 from .devices import FRAMEWORKS, PATCH, caller, is_cuda, refuse, require_first
 
+_CUDA_OPTIONS = {"fused", "capturable"}
+
 
 def install(edits: Edits) -> None:
     if environment.torch_is(">=2.5"):  # 2.4 has no autocast on MPS, and ignores CUDA's
@@ -27,8 +29,9 @@ def install(edits: Edits) -> None:
     edits.wrap(nn.parallel, "data_parallel", _data_parallel)
     for optimizer in vars(torch.optim).values():
         is_optimizer = isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)
-        if is_optimizer and {"fused", "capturable"} & set(inspect.signature(optimizer).parameters):
+        if is_optimizer and _CUDA_OPTIONS & set(inspect.signature(optimizer).parameters):
             edits.wrap(optimizer, "__init__", _optimizer)
+    edits.wrap(torch.optim.Optimizer, "load_state_dict", _load_optimizer_state)
     edits.wrap_if_present(torch.distributed, "init_process_group", _init_process_group)
     edits.when_imported("torch.utils.cpp_extension", lambda module: _no_extensions(edits, module))
 
@@ -64,12 +67,14 @@ def _data_parallel_init(
         require_first(device)
     init(wrapper, module, None, *args, **kwargs)
     module.to(MPS)
+    wrapper.device_ids, wrapper.output_device, wrapper.src_device_obj = [0], 0, MPS
+    wrapper.dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
 
 
-def _data_parallel_forward(forward: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _data_parallel_forward(_: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(p.is_mps for p in wrapper.parameters()):
         args, kwargs = operands.map_tensors(lambda t: t.to(MPS), (args, kwargs))
-    return forward(wrapper, *args, **kwargs)
+    return wrapper.module(*args, **kwargs)
 
 
 def _data_parallel(
@@ -89,14 +94,25 @@ def _data_parallel(
 
 def _optimizer(init: Any, optimizer: Any, /, params: Any, *args: Any, **kwargs: Any) -> None:
     """MPS has fused kernels for some optimizers and releases only; the plain ones do the same sums."""
-    if (kwargs.get("fused") or kwargs.get("capturable")) and not isinstance(params, torch.Tensor):
+    if any(map(kwargs.get, _CUDA_OPTIONS)) and not isinstance(params, torch.Tensor):
         params = [
             {**p, "params": _listed(p["params"])} if isinstance(p, dict) else p for p in params
         ]
         if any(t.is_mps for t in operands.tensors(params)):
-            kwargs = {k: v for k, v in kwargs.items() if k not in ("fused", "capturable")}
+            kwargs = {k: v for k, v in kwargs.items() if k not in _CUDA_OPTIONS}
             events.record(PATCH, "workaround", "the optimizer runs unfused")
     init(optimizer, params, *args, **kwargs)
+
+
+def _load_optimizer_state(load: Any, optimizer: Any, /, state_dict: Any) -> None:
+    """A checkpoint from CUDA carries those options too."""
+    if any(t.is_mps for t in operands.tensors(optimizer.param_groups)):
+        groups = [
+            {**group, **{key: False for key in _CUDA_OPTIONS if group.get(key)}}
+            for group in state_dict["param_groups"]
+        ]
+        state_dict = {**state_dict, "param_groups": groups}
+    load(optimizer, state_dict)
 
 
 def _listed(params: Any) -> Any:

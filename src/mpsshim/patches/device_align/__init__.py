@@ -45,6 +45,9 @@ def apply(edits: Edits) -> None:
     private = [(torch._VF, name) for name in _RECURRENT]
     for owner, name in (*functions.named(names, internal=True), *operators, *private):
         edits.wrap(owner, name, _looking_first if name.startswith(_PRIVATE[:3]) else _calling_first)
+    edits.wrap(torch, "block_diag", _calling_first)  # it reaches its op by no name that we can wrap
+    edits.wrap(torch._VF, "_pack_padded_sequence", _pack)
+    edits.wrap(torch.autograd, "_engine_run_backward", _run_backward)
     edits.wrap(Tensor, "numpy", _numpy)
     # Wrapping `__getitem__` would make every tensor a sequence, and break `torch.tensor([t, u])`.
     if environment.mps_available() or torch.version.cuda:
@@ -104,6 +107,22 @@ def _repaired(function: Any, args: operands.Args, kwargs: operands.Kwargs) -> An
         if result is not NotImplemented:
             return result
     return aligned(function, args, kwargs)
+
+
+def _pack(pack: Any, padded: Tensor, lengths: Tensor, /, *rest: Any) -> Any:
+    """Lengths belong on the CPU, wherever the data is."""
+    return pack(padded, lengths if lengths.is_cpu else place(lengths, operands.CPU), *rest)
+
+
+def _run_backward(run: Any, outputs: Any, seeds: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As in `grad(y, x, grad_outputs=torch.ones(n))`."""
+
+    def beside(output: Any, seed: Any) -> Any:
+        return place(seed, output.device) if is_mixed((output, seed)) else seed
+
+    if len(outputs) == len(seeds):
+        seeds = tuple(map(beside, outputs, seeds))
+    return run(outputs, seeds, *args, **kwargs)
 
 
 def _numpy(numpy: Any, t: Tensor, /, **kwargs: Any) -> Any:

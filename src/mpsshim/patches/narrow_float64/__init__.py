@@ -21,11 +21,23 @@ def apply(edits: Edits) -> None:
     torchscript.install(edits)
     for owner, name in ((torch, "float_power"), (Tensor, "float_power"), (Tensor, "float_power_")):
         edits.wrap(owner, name, _float_power)
+    edits.wrap(torch, "norm", _norm)
 
 
 def probe() -> None:
     x = torch.tensor([0.5, 2.0], dtype=torch.float64).to("mps")
     assert x.double().to("cpu", torch.float64).tolist() == [0.5, 2.0]
+
+
+def _norm(norm: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On devices that it does not list, `torch.norm` refuses a dtype with its default order."""
+    try:
+        return norm(*args, **kwargs)
+    except ValueError as error:
+        on_mps = any(t.is_mps for t in operands.tensors((args, kwargs)))
+        if not on_mps or "not supported in frobenius norm" not in str(error):
+            raise
+    return norm(args[0], 2, *args[2:], **kwargs) if args[1:] else norm(*args, **{**kwargs, "p": 2})
 
 
 def _float_power(power: Any, /, *args: Any, **kwargs: Any) -> Any:

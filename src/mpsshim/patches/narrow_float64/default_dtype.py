@@ -4,15 +4,29 @@ Covering that takes a wrapper on every pointwise op, so they are there only whil
 default dtype.
 """
 
+import functools
 from typing import Any
 
 import torch
 
 from ...edits import Edits
-from ..shared import conversion, functions, kernels, promotion
+from ..shared import functions, kernels, promotion
 
 # They promote integers as pointwise ops do, without the tag.
-_ALSO = {"where", "divide", "true_divide", "multiply", "subtract", "logsumexp", "trapezoid"}
+_ALSO = {
+    *(
+        "where",
+        "divide",
+        "true_divide",
+        "floor_divide",
+        "multiply",
+        "subtract",
+        "rsub",
+        "polygamma",
+    ),
+    *("isclose", "allclose", "logsumexp", "gradient", "cov", "corrcoef"),
+    *("trapezoid", "trapz", "cumulative_trapezoid"),
+}
 
 
 def install(edits: Edits) -> None:
@@ -41,10 +55,17 @@ def install(edits: Edits) -> None:
 
 
 def _wrap_pointwise(edits: Edits) -> None:
-    names = frozenset(filter(_promotes, functions.op_names(r"\(Tensor ")))
+    names = frozenset(filter(_promotes, functions.op_names(r"Tensor ")))
     operators = [(torch.Tensor, name) for name in functions.OPERATORS]
     for owner, name in (*functions.named(names), *operators):
-        edits.wrap(owner, name, _promoting)
+        edits.wrap(owner, name, functools.partial(promotion.calling, "narrow_float64"))
+    kernels.intercept(edits, "aten::where.Scalar", _where)  # backward formulas call it
+
+
+def _where(op: Any, generic: Any, condition: torch.Tensor, chosen: Any, other: Any) -> Any:
+    if not any(isinstance(number, (float, complex)) for number in (chosen, other)):
+        return generic(condition, chosen, other)
+    return promotion.repaired(torch.where, (condition, chosen, other), {}, "narrow_float64")
 
 
 def _promotes(name: str) -> bool:
@@ -52,19 +73,3 @@ def _promotes(name: str) -> bool:
         return True
     overloads = kernels.overloads(f"aten::{name}")
     return any(torch.Tag.pointwise in kernels.resolve(overload).tags for overload in overloads[:1])
-
-
-def _promoting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        result = function(*args, **kwargs)
-    except (TypeError, RuntimeError) as error:
-        if not conversion.is_refusal(error):
-            raise
-        result = promotion.repaired(function, args, kwargs, "narrow_float64")
-        if result is NotImplemented:
-            raise
-    if result is NotImplemented and isinstance(args[-1], (torch.Tensor, int, float, complex)):
-        return promotion.repaired(
-            function, args, kwargs, "narrow_float64"
-        )  # an operator's TypeError
-    return result

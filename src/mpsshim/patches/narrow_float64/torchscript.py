@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...edits import Edits
-from ..shared import conversion, operands
+from ..shared import conversion, operands, promotion
 from ..shared.conversion import NARROW
 from ..shared.substitutes import convert
 
@@ -81,7 +81,7 @@ class _Narrowing(TorchDispatchMode):
             if first is None and _makes_integers(op, args):
                 asked = None
         if asked not in NARROW:
-            return op(*args, **kwargs)
+            return promotion.calling(_PATCH, op, *args, **kwargs)
         if any(arg is asked for arg in args):
             result = op(*(NARROW[asked] if arg is asked else arg for arg in args), **kwargs)
         else:

@@ -95,9 +95,19 @@ def _damage(wide: Tensor, narrow: Tensor) -> str | None:
         if lost.any():
             return f"turns {wide[lost][0].item()!r} into {outcome}"
     large = (narrow.abs() >= EXACT_INTEGERS) & (narrow.abs() <= _LARGEST_ID)
-    whole = wide[large & (wide == wide.round())].unique()
-    met = (whole[1:].to(narrow.dtype) == whole[:-1].to(narrow.dtype)).nonzero()
-    if len(met):
-        first, second = (int(whole[int(met[0]) + step]) for step in (0, 1))
-        return f"makes the whole numbers {first} and {second} equal"
+    values = wide[large].unique()
+    whole = values[values == values.round()]
+    if (met := _met(whole, narrow.dtype)).any():
+        first = int(met.nonzero()[0])
+        return f"makes the whole numbers {int(whole[first])} and {int(whole[first + 1])} equal"
+    # A few large measurements meet by chance; times with fractions of a second meet wholesale.
+    seconds = values.floor().unique()
+    if (met := _met(seconds, narrow.dtype)).sum() * 2 > len(met):
+        first = int(met.nonzero()[0])
+        return f"makes values near {int(seconds[first])} and {int(seconds[first + 1])} equal"
     return None
+
+
+def _met(ascending: Tensor, dtype: torch.dtype) -> Tensor:
+    """Which values become equal to the next."""
+    return ascending[1:].to(dtype) == ascending[:-1].to(dtype)

@@ -87,6 +87,8 @@ def _flat_index(x: Tensor, index: Tensor) -> Tensor:
 
 def _pdist(x: Tensor, p: float = 2.0) -> Tensor:
     n = len(x)
+    if p == math.inf:  # the kernel shares out a tie's gradient differently
+        raise ValueError
     if n * n * x.size(1) > 2**27:  # every difference is held at once
         raise MemoryError
     rows, columns = _triangle(torch.triu, n, n, 1, device=x.device)
@@ -145,13 +147,6 @@ def _round(x: Tensor, *, decimals: int) -> Tensor:
     return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
 
 
-def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
-    if k < 1:
-        raise ValueError
-    found = (t.narrow(dim, k - 1, 1) for t in x.sort(dim=dim, stable=True))
-    return tuple(t if keepdim else t.squeeze(dim) for t in found)
-
-
 def _assert(x: Tensor, message: str = "") -> None:
     if not x:
         raise ValueError
@@ -177,7 +172,6 @@ _OURS: dict[str, Decomposition] = {
     ),
     "geometric_": _geometric,
     "hardshrink_backward": lambda grad, x, limit: grad.masked_fill(x.abs() <= limit, 0),
-    "kthvalue": _kthvalue,
     "log_normal_": _log_normal,
     "logit_": torch.logit,
     "max": torch.max,

@@ -53,14 +53,15 @@ def _substituting(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _is_bound_to_fail(args: Args, kwargs: Kwargs) -> bool:
     """An exception costs more than this look, and torch 2.14 does not always raise one."""
     dtype, device = kwargs.get("dtype"), kwargs.get("device")
-    if dtype is None:
-        if device is None or not args or type(args[0]).__name__ != "ndarray":
-            return False
-        dtype = torch.float64 if args[0].dtype.char == "d" else None
-    if type(dtype) is not torch.dtype or dtype not in SUBSTITUTES:
-        return False
+    data = args[0] if args else None
     with torch._C.DisableTorchFunction():
-        from_mps = bool(args) and isinstance(args[0], Tensor) and args[0].is_mps
+        if dtype is None and device is not None and isinstance(data, Tensor):
+            dtype = data.dtype
+        elif dtype is None and device is not None and type(data).__name__ == "ndarray":
+            dtype = torch.float64 if args[0].dtype.char == "d" else None
+        if type(dtype) is not torch.dtype or dtype not in SUBSTITUTES:
+            return False
+        from_mps = isinstance(data, Tensor) and data.is_mps
     return from_mps or str(device) in ("mps", "mps:0")
 
 

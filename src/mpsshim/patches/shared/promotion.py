@@ -11,6 +11,21 @@ from .damage import checked_cast
 from .operands import Args, Kwargs
 
 
+def calling(patch: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make the call, and repair it if promotion is what fails."""
+    try:
+        result = function(*args, **kwargs)
+    except (TypeError, RuntimeError) as error:
+        if not conversion.is_refusal(error):
+            raise
+        result = repaired(function, args, kwargs, patch)
+        if result is NotImplemented:
+            raise
+    if result is NotImplemented and isinstance(args[-1], (Tensor, int, float, complex)):
+        return repaired(function, args, kwargs, patch)  # an operator turns a TypeError into this
+    return result
+
+
 def repaired(function: Any, args: Args, kwargs: Kwargs, patch: str) -> Any:
     """The result, or NotImplemented if promotion is not the cause.
 
@@ -24,7 +39,7 @@ def repaired(function: Any, args: Args, kwargs: Kwargs, patch: str) -> Any:
     scalars = {id(t) for t in found if t.dtype in NARROW and t.dim() == 0} - written
     integers = set()
     if torch.get_default_dtype() is torch.float64:
-        masks = function.__name__ == "where"
+        masks = function.__name__.startswith("where")
         integers = {
             id(t)
             for t in found

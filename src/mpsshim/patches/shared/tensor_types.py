@@ -24,6 +24,8 @@ def parse(kind: object) -> tuple[str | None, torch.dtype | None]:
     """The device type and dtype that an argument of `Tensor.type` names; None for what it omits."""
     if isinstance(kind, torch.dtype):
         return None, kind
+    if kind is torch.Tensor:
+        return "cpu", torch.get_default_dtype()
     if isinstance(kind, type):
         kind = f"{kind.__module__}.{kind.__name__.rpartition('.')[2]}"
     if isinstance(kind, str):

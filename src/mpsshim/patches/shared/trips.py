@@ -31,9 +31,8 @@ def on_cpu(
         return copies.get(id(t), t)
 
     def for_cpu(value: Any) -> Any:
-        if isinstance(value, torch.Generator) and value.device.type == "mps":
-            seed = torch.randint(2**62, (), generator=value, device=MPS)
-            return torch.Generator().manual_seed(int(seed))
+        if isinstance(value, torch.Generator):
+            return cpu_generator(value)
         return CPU if isinstance(value, torch.device) else operands.map_tensors(fetch, value)
 
     result = function(*map(for_cpu, args), **{key: for_cpu(v) for key, v in kwargs.items()})
@@ -57,6 +56,14 @@ def on_cpu(
     seconds = time.perf_counter() - started
     events.record(patch, "cpu", f"{name} ran on the CPU ({why})", nbytes=size, seconds=seconds)
     return result
+
+
+def cpu_generator(generator: torch.Generator) -> torch.Generator:
+    """For an MPS generator, a CPU one that it seeds, so that draws stay reproducible."""
+    if generator.device.type != "mps":
+        return generator
+    seed = torch.randint(2**62, (), generator=generator, device=MPS)
+    return torch.Generator().manual_seed(int(seed))
 
 
 def _side_outputs(function: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:

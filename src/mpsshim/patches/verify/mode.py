@@ -29,6 +29,10 @@ class Verifier(TorchDispatchMode):
         self._nan_alerts = 0
 
     @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise `torch.compile` gives up while this mode is on
+
+    @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import the compiler
 
