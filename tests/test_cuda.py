@@ -124,7 +124,7 @@ def test_checkpoints():
     def load(**options):
         return torch.load(io.BytesIO(saved_on_cuda(torch.ones(2))), weights_only=True, **options)
 
-    with pytest.raises(RuntimeError, match="CUDA device"):
+    with pytest.raises((RuntimeError, pickle.UnpicklingError), match="CUDA device"):
         load()
     mpsshim.enable("cuda")
     for where in (

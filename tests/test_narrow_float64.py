@@ -237,6 +237,7 @@ def test_a_backward_formula_under_the_default_dtype():
     same(leaf.grad, torch.eye(2) * 3)
 
 
+@pytest.mark.skipif(TORCH < 5, reason="torch 2.4 does not show where gradients go")
 def test_ordinary_backward_installs_no_kernel():
     mpsshim.enable("narrow_float64")
     GRAPHS["moved"](f64(1, 2).requires_grad_(), "mps").sum().backward()

@@ -17,7 +17,7 @@ def test_a_tensors_own_type_name():
 
 def test_pin_memory():
     if TORCH < 14:
-        with pytest.raises(RuntimeError, match="different device"):
+        with pytest.raises(RuntimeError, match=r"different device|_pin_memory"):
             torch.ones(2).pin_memory()
     mpsshim.enable("torch_api")
     pinned = torch.ones(2).pin_memory()
@@ -64,7 +64,7 @@ def test_shuffling_under_a_default_device(generator):
 
 def test_autocast():
     if TORCH < 5:
-        with pytest.raises(RuntimeError, match="unsupported autocast device_type"):
+        with pytest.raises(RuntimeError, match=r"unsupported (autocast|scalarType)"):
             torch.autocast("mps", enabled=False)
     mpsshim.enable("torch_api")
     with torch.autocast("mps"):

@@ -25,7 +25,7 @@ GENERATOR = (
     r"|Expected a 'cpu' (device type for generator|generator device) but found 'mps"
 )
 TORCH_API = (
-    rf"{GENERATOR}|invalid type: 'torch\.mps\.|unsupported autocast device_type 'mps'"
+    rf"{GENERATOR}|invalid type: 'torch\.mps\.|unsupported (autocast device_type 'mps'|scalarType)"
     r'|tensor on device "cpu" to a storage on different device "mps'
 )
 MIXED_DEVICES = (

@@ -17,10 +17,9 @@ def install(minor: int, is_active: Callable[[str], bool]) -> None:
     if minor >= 9:
         core._mps_get_name = lambda: "Simulated MPS"
         core._mps_get_core_count = lambda: 1
-    if not hasattr(core, "_mps_getCurrentStream") and hasattr(torch.mps, "current_stream"):
-        core._mps_getCurrentStream = lambda: torch.Stream(
-            stream_id=0, device_index=0, device_type=_MPS_TYPE
-        )
+    if hasattr(torch.mps, "current_stream"):  # the class behind it is compiled out
+        stream = torch.Stream(stream_id=0, device_index=0, device_type=_MPS_TYPE)
+        setattr(torch.mps, "current_stream", lambda device=None: stream)  # noqa: B010
     if minor <= 5:
         setattr(torch, "Generator", _generator_class(torch.Generator))  # noqa: B010
     setattr(torch.UntypedStorage, "mps", _storage_to_mps)  # noqa: B010
@@ -74,7 +73,7 @@ def _generator_class(real: Any) -> type:
 
     class Constructor(type):
         def __call__(cls, device: Any = "cpu") -> torch.Generator:
-            if torch.device(device).type != "mps":
+            if not str(device).startswith("mps"):
                 return real(device)
             generator = torch.mps._get_default_mps_generator().clone_state()
             return generator.manual_seed(real().initial_seed())

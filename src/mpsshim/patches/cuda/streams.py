@@ -12,7 +12,7 @@ from ..shared.operands import MPS
 
 
 class Event:
-    __class__ = property(lambda self: torch.cuda.Event)  # type: ignore[assignment]
+    __class__ = property(lambda self: torch.cuda.Event)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._time: float | None = None
@@ -37,7 +37,7 @@ class Event:
 
 
 class Stream:
-    __class__ = property(lambda self: torch.cuda.Stream)  # type: ignore[assignment]
+    __class__ = property(lambda self: torch.cuda.Stream)
     device = MPS
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -93,8 +93,9 @@ class _Widening(TorchFunctionMode):
             with torch.set_grad_enabled(torch.is_grad_enabled() and not original.is_leaf):
                 (original.data if silent else original).copy_(twin.copy.to(original.dtype))
             twin.agree()
+            storage = original.untyped_storage()
             for other in self.twins.values():
-                if other is not twin and torch._C._is_alias_of(other.original, original):
+                if other is not twin and other.original.untyped_storage() is storage:
                     other.refresh()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
