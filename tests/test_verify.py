@@ -88,9 +88,9 @@ def train(steps):
 
 
 def test_results_and_random_streams_are_unchanged():
-    expected = train(5)
+    expected = train(70)
     mpsshim.enable("verify")
-    same(train(5), expected, rtol=0, atol=0)
+    same(train(70), expected, rtol=0, atol=0)
     assert recorded() == []
 
 
@@ -102,6 +102,22 @@ def test_a_long_run_is_soon_left_alone():
         for _ in range(1000):
             x.sin()
     assert 0 < used["transfers"] <= 20
+
+
+def test_routine_work_runs_without_the_mode_but_a_nan_in_it_is_still_found():
+    watched = []
+
+    class Root(torch.nn.Module):
+        def forward(self, x):
+            watched.append(torch._C._len_torch_dispatch_stack())
+            return x.sqrt()
+
+    mpsshim.enable("verify")
+    root = Root()
+    for step in range(50):
+        root(mps(40.0 - step)).item()
+    assert watched[:3] == [1] * 3 and watched[20:40] == [0] * 20
+    assert "aten::sqrt" in recorded()[0].what
 
 
 @pytest.mark.skipif(TORCH < 13, reason="older releases run such a function uncompiled")

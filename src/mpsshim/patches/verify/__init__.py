@@ -13,6 +13,7 @@ import torch
 from ... import environment, events
 from ...edits import Edits
 from ..shared import cpu_ops
+from . import routines
 from .mode import Verifier
 from .sampling import Sampler
 
@@ -27,6 +28,7 @@ def apply(edits: Edits) -> None:
     verifier.__enter__()
     edits.on_undo(functools.partial(_stop, verifier))
     edits.wrap(threading.Thread, "_bootstrap_inner", functools.partial(_in_thread, verifier))
+    routines.install(edits, verifier)
     cpu_ops.install(edits)  # the setting that a finding prints must work with `verify` alone
 
 

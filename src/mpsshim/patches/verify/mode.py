@@ -23,7 +23,7 @@ class Verifier(TorchDispatchMode):
     def __init__(self, sampler: Sampler) -> None:
         super().__init__()
         self.active = True
-        self._sampler = sampler
+        self.sampler = sampler
         self._disagreed: set[str] = set()
         self._nan_found = False
         self._nan_alerts = 0
@@ -37,7 +37,7 @@ class Verifier(TorchDispatchMode):
         return False  # True would import the compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.active and can_check(op) and not types and self._sampler.wants(op, args):
+        if self.active and can_check(op) and not types and self.sampler.wants(op, args):
             found = list(operands.tensors((args, kwargs)))
             if any(t.is_mps for t in found) and all(map(operands.is_real, found)):
                 return self._checked(op, args, kwargs or {})
@@ -50,7 +50,7 @@ class Verifier(TorchDispatchMode):
         """The program has read a NaN that no checked call made. A few times, check all afresh."""
         self._nan_alerts += 1
         if self._nan_alerts <= 3:
-            self._sampler.start_again()
+            self.sampler.start_again()
 
     def _checked(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         strides = [t.stride() for t in operands.tensors((args, kwargs))]

@@ -29,6 +29,9 @@ class Sampler:
 
     def __init__(self) -> None:
         self._calls: dict[tuple[object, ...], int] = {}
+        self.routines: dict[object, Any] = {}
+        self.checks = 0  # of patterns that were still new
+        self.checks_all = False
 
     def wants(self, op: Any, args: Args) -> bool:
         pattern: list[object] = [id(op)]
@@ -40,13 +43,19 @@ class Sampler:
         key = tuple(pattern)
         count = self._calls[key] = self._calls.get(key, 0) + 1
         if count <= FIRST_CALLS:
+            self.checks += 1
             if len(self._calls) > _MOST_PATTERNS:
                 self.start_again()
             return True
-        return count >= 64 and not count & (count - 1)
+        return self.checks_all or is_spot_check(count)
 
     def start_again(self) -> None:
         self._calls.clear()
+        self.routines.clear()
+
+
+def is_spot_check(count: int) -> bool:
+    return count >= 64 and not count & (count - 1)
 
 
 @functools.cache
