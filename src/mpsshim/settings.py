@@ -34,7 +34,7 @@ VARIABLES = (
     Variable(
         "MPSSHIM_CPU_OPS",
         "op names",
-        "comma-separated ops to run on the CPU although MPS has a kernel; needs `missing_ops`",
+        "comma-separated ops to run on the CPU although MPS has a kernel; needs `missing_ops` or `verify`",
     ),
     Variable(
         "MPSSHIM_SIMULATE", "1, 0", "provide a simulated `mps` device; independent of MPSSHIM"

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import deepsensor.torch  # noqa: F401 - selects the backend
 import numpy as np
 import pandas as pd
 import torch

@@ -1,7 +1,7 @@
 """Run MPS ops again on the CPU; report the first that disagrees and the first that makes a NaN.
 
-Without it, a wrong kernel shows only as a model that does not learn. Opt-in, since every op then
-passes through Python.
+Without it, a wrong kernel shows only as a model that does not learn. Opt-in, since ops then pass
+through Python.
 """
 
 import functools

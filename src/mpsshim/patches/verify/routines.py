@@ -18,6 +18,7 @@ from .mode import Verifier
 from .sampling import is_spot_check
 
 _QUIET_CALLS = 8
+_MOST_ROUTINES = 100_000
 
 
 @dataclasses.dataclass
@@ -75,6 +76,8 @@ def _run(verifier: Verifier, identify: Any, function: Any, /, *args: Any, **kwar
     if torch._C._len_torch_dispatch_stack() != 1 or _get_current_dispatch_mode() is not verifier:
         return function(*args, **kwargs)
     sampler = verifier.sampler
+    if len(sampler.routines) > _MOST_ROUTINES:  # modules that are made afresh at every step
+        sampler.routines.clear()
     history = sampler.routines.setdefault(identify(*args, *kwargs.values()), _History())
     history.calls += 1
     if history.quiet < _QUIET_CALLS or sampler.checks_all:
