@@ -115,6 +115,7 @@ def test_a_native_abort_is_a_finding(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.simulator
+@pytest.mark.installation
 def test_a_missing_pth_and_a_shadowed_sitecustomize(install, tmp_path):
     python = install("wheel")
     packages = next(Path(python).parents[1].glob("lib/python*/site-packages"))

@@ -108,6 +108,7 @@ def test_generators_events_memory_and_files():
 
 
 @pytest.mark.slow
+@pytest.mark.installation
 def test_processes_that_start_together_compile_once(tmp_path):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         runs = list(pool.map(lambda _: run(AVAILABLE, XDG_CACHE_HOME=tmp_path), range(3)))

@@ -11,6 +11,7 @@ EXAMPLE = ROOT / "sitecustomize_example"
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "editable", "git"])
+@pytest.mark.installation
 def test_three_ways_in_from_each_kind_of_install(how, install, wheel_python, tmp_path):
     settings = {"python": wheel_python if how == "wheel" else install(how), "cwd": tmp_path}
     assert "float64" in run(f"import torch; {MOVE}", status=1, **settings).stderr
@@ -101,6 +102,7 @@ def test_spawned_children_and_loader_workers(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("installed", [True, False])
+@pytest.mark.installation
 def test_sitecustomize_chains_to_the_one_it_shadows(installed, install, tmp_path):
     script(tmp_path / "sitecustomize.py", "print('shadowed'); value = 7")
     python = {} if installed else {"python": install("absent")}

@@ -66,6 +66,7 @@ def test_closed_stderr(closing):
 
 
 @pytest.mark.slow
+@pytest.mark.installation
 def test_an_unusable_home_and_cache(tmp_path):
     blocker = script(tmp_path / "a-file", "")  # permissions do not stop root
     done = run(WORK, MPSSHIM=1, HOME=blocker, XDG_CACHE_HOME=blocker, TMPDIR=tmp_path)
