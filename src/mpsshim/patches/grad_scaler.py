@@ -44,7 +44,8 @@ def _unscale(unscale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
     scale = getattr(scaler, "_scale", None)
     if scale is None or not scale.is_mps:
         return unscale(scaler, *args, **kwargs)
-    scaler._scale = scale.as_subclass(_StaysFloat32)
+    with torch._C._DisableTorchDispatch():  # a dispatch mode would refuse to make a subclass
+        scaler._scale = scale.as_subclass(_StaysFloat32)
     try:
         return unscale(scaler, *args, **kwargs)
     finally:
