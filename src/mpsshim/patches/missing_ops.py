@@ -17,10 +17,6 @@ from .shared import cpu_ops, decompositions, kernels, operands, trips
 from .shared.kernels import Key
 
 _PATCH = "missing_ops"
-_RUNS_ON_MPS = (
-    *("MPS", "CompositeImplicitAutograd", "CompositeExplicitAutograd"),
-    "CompositeExplicitAutogradNonFunctional",
-)
 # Where these ops are missing, their `out=` forms, although generic, refuse MPS too.
 _GENERIC_IN_NAME_ONLY = {"aten::mode": "aten::mode.values"}
 # Other namespaces of torch itself, whose tensors MPS cannot hold or whose ops must not move.
@@ -39,7 +35,7 @@ class _NeedsCpu(Exception):
 def apply(edits: Edits) -> None:
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     on_cpu = registered("CPU")
-    missing = set(on_cpu).difference(*map(registered, _RUNS_ON_MPS))
+    missing = set(on_cpu).difference(*(registered(key.name) for key in kernels.RUN_ON_MPS))
     missing.update(name for name in on_cpu if kernels.is_ours(name) and kernels.is_missing(name))
     missing.update(out for op, out in _GENERIC_IN_NAME_ONLY.items() if op in missing)
     others = _OtherPackages(edits)

@@ -32,7 +32,7 @@ _NEVER_ALIGNED = {
     "reshape_as",
 }
 # What torch's own Python code calls by a private name.
-_PRIVATE = ("_foreach_", "_fused_adam", "_fused_sgd", "_pad_", "_weight_norm")
+_PRIVATE = ("_foreach_", "_pad_", "_weight_norm")
 _RECURRENT = [
     f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
 ]
@@ -44,7 +44,7 @@ def apply(edits: Edits) -> None:
     operators = [(Tensor, name) for name in (*functions.OPERATORS, "__setitem__")]
     private = [(torch._VF, name) for name in _RECURRENT]
     for owner, name in (*functions.named(names, internal=True), *operators, *private):
-        edits.wrap(owner, name, _looking_first if name.startswith(_PRIVATE[:3]) else _calling_first)
+        edits.wrap(owner, name, _looking_first if name.startswith("_foreach_") else _calling_first)
     edits.wrap(torch, "block_diag", _calling_first)  # it reaches its op by no name that we can wrap
     edits.wrap(torch._VF, "_pack_padded_sequence", _pack)
     edits.wrap(torch.autograd, "_engine_run_backward", _run_backward)
@@ -81,7 +81,7 @@ def _calling_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _looking_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Ops on lists may write some tensors before they refuse another."""
     columns = [arg for arg in args if isinstance(arg, (list, tuple))]
-    if len(columns) < 2 or not function.__name__.startswith("_foreach_"):
+    if len(columns) < 2:
         return function(*args, **kwargs)
     if not any(is_mixed(row) for row in zip(*columns, strict=False)):
         return function(*args, **kwargs)

@@ -68,9 +68,10 @@ def _needs_kernel(stack: list[Any]) -> bool:
     seen = set(stack)
     while stack:
         node = stack.pop()
-        if not _slots(node) and hasattr(node, "variable") and node.variable.dtype in NARROW:
+        slots = _slots(node)
+        if not slots and hasattr(node, "variable") and node.variable.dtype in NARROW:
             return True  # torch 2.4 shows only the leaves
-        on_mps = any(slot.device.type == "mps" for slot in _slots(node))
+        on_mps = any(slot.device.type == "mps" for slot in slots)
         for following, index in node.next_functions:
             if following is None:
                 continue

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...edits import Edits
 from . import conversion
-from .operands import MPS, map_tensors
+from .operands import MPS, map_tensors, names_mps
 from .substitutes import SUBSTITUTES
 
 # torch's old format fills its storages only after it has built every tensor.
@@ -88,7 +88,7 @@ def _load_script(load: Any, /, f: Any, map_location: Any = None, *args: Any, **k
 def _safe_open(safe_open: Any, /, filename: Any, framework: str, *args: Any, **kwargs: Any) -> Any:
     """On a Mac safetensors hands Metal buffers to torch directly, past `Tensor.to`."""
     device = args[0] if args else kwargs.get("device")
-    if framework in ("pt", "torch", "pytorch") and str(device) in ("mps", "mps:0"):
+    if framework in ("pt", "torch", "pytorch") and names_mps(device):
         file = safe_open(filename, framework, **{**kwargs, "device": "cpu"})
         stored = {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
         if any(dtype.startswith(("F64", "F8_")) for dtype in stored):

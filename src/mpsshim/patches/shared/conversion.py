@@ -23,6 +23,13 @@ def is_refusal(error: BaseException) -> bool:
     return type(error) in (TypeError, RuntimeError) and bool(re.search(_REFUSAL, str(error)))
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """float64 or complex128 for any floating or complex dtype; others as they are."""
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
 def record(
     patch: str, asked: torch.dtype, got: Tensor, origin: str, name: str | None = None
 ) -> None:

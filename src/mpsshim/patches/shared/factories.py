@@ -12,7 +12,7 @@ from torch.overrides import has_torch_function_unary
 from ...edits import Edits
 from . import conversion, functions
 from .damage import checked_cast
-from .operands import CPU, MPS, Args, Kwargs, tensors
+from .operands import CPU, MPS, Args, Kwargs, names_mps, tensors
 from .substitutes import SUBSTITUTES, convert
 
 # `to` has a wrapper of its own, and a view's dtype reinterprets bytes.
@@ -62,7 +62,7 @@ def _is_bound_to_fail(args: Args, kwargs: Kwargs) -> bool:
         if type(dtype) is not torch.dtype or dtype not in SUBSTITUTES:
             return False
         from_mps = isinstance(data, Tensor) and data.is_mps
-    return from_mps or str(device) in ("mps", "mps:0")
+    return from_mps or names_mps(device)
 
 
 def _repair(function: Any, args: Args, kwargs: Kwargs) -> Any:

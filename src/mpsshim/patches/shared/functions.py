@@ -32,7 +32,7 @@ _WITHOUT_SCHEMA: list[Function] = [
 def schemas() -> list[str]:
     """Every aten schema up to its arrow, as in `sum.dim(Tensor self, ScalarType? dtype=None)`."""
     table = Path(torch.__file__).parents[1] / "torchgen/packaged/ATen/native/native_functions.yaml"
-    if table.exists():  # ten times as fast as asking the live registry
+    if table.exists():  # faster than asking the live registry
         lines = [
             entry.partition("\n")[0] for entry in table.read_text("utf-8").split("\n- func: ")[1:]
         ]

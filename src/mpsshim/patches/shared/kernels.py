@@ -14,6 +14,7 @@ Key = torch._C.DispatchKey
 Handler = Callable[..., Any]  # called as handler(op, native, *args, **kwargs)
 
 _EXPLICIT = (Key.CompositeExplicitAutogradNonFunctional, Key.CompositeExplicitAutograd)
+RUN_ON_MPS = (Key.MPS, Key.CompositeImplicitAutograd, *_EXPLICIT)  # a kernel on any of these
 
 
 def has_kernel(name: str, key: Any) -> bool:
@@ -62,8 +63,7 @@ def is_missing(name: str) -> bool:
     """Whether MPS has no way to run an overload, our own kernels aside."""
     if is_ours(name):
         return _sites[name, "MPS"].native is None
-    keys = (Key.MPS, Key.CompositeImplicitAutograd, *_EXPLICIT)
-    return not any(has_kernel(name, key) for key in keys)
+    return not any(has_kernel(name, key) for key in RUN_ON_MPS)
 
 
 class _Site:

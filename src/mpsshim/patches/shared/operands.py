@@ -58,6 +58,11 @@ def is_real(t: Tensor) -> bool:
     )
 
 
+def names_mps(value: object) -> bool:
+    """Whether an argument is the MPS device, as a string or a `torch.device`."""
+    return isinstance(value, (str, torch.device)) and str(value) in ("mps", "mps:0")
+
+
 def name_of(function: Any) -> str:
     """`aten::lgamma` for any overload of an op, or a Python function's own name."""
     return function._schema.name if hasattr(function, "_schema") else function.__name__

@@ -12,7 +12,7 @@ from torch.utils._device import _device_constructors
 
 from ... import events
 from . import operands, trips
-from .conversion import NARROW
+from .conversion import NARROW, widened
 from .damage import checked_cast
 from .operands import CPU, MPS, Args, Kwargs
 
@@ -77,7 +77,7 @@ class _Widening(TorchFunctionMode):
         if twin is None or twin.copy.requires_grad != t.requires_grad:
             # An inference tensor has no version by which a write could be seen.
             with torch.inference_mode(False), torch.set_grad_enabled(t.requires_grad):
-                copy = t.to(CPU, copy=True).to(_wide(t.dtype))
+                copy = t.to(CPU, copy=True).to(widened(t.dtype))
             twin = self.twins[id(t)] = _Twin(t, copy)
             twin.agree()
         elif twin.versions[0] != _version(t):
@@ -117,13 +117,13 @@ class _Widening(TorchFunctionMode):
             )
         elif name.endswith("_") or "out" in kwargs or kwargs.get("inplace"):
             self.write_back()
-        is_narrow = isinstance(result, Tensor) and result.dtype is not _wide(result.dtype)
+        is_narrow = isinstance(result, Tensor) and result.dtype is not widened(result.dtype)
         if is_narrow and name not in _CASTS and kwargs.get("dtype") is None:
             return _again_in_float64(func, args, kwargs, result)
         return result
 
     def _prepared(self, value: Any) -> Any:
-        if isinstance(value, (str, torch.device)) and str(value) in ("mps", "mps:0"):
+        if operands.names_mps(value):
             self.named_mps = True
             return CPU
         if isinstance(value, torch.Generator):
@@ -133,7 +133,7 @@ class _Widening(TorchFunctionMode):
 
 def _again_in_float64(func: Any, args: Args, kwargs: Kwargs, narrow: Tensor) -> Tensor:
     """The result took the default dtype: it is a factory's, or integers were promoted."""
-    wide = _wide(narrow.dtype)
+    wide = widened(narrow.dtype)
     with contextlib.suppress(TypeError, RuntimeError):
         if func in _device_constructors():
             return func(*args, **{**kwargs, "dtype": wide})
@@ -144,16 +144,6 @@ def _again_in_float64(func: Any, args: Args, kwargs: Kwargs, narrow: Tensor) -> 
 
 def _is_inexact(t: Tensor) -> bool:
     return t.is_floating_point() or t.is_complex()
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return (
-        torch.complex128
-        if dtype.is_complex
-        else torch.float64
-        if dtype.is_floating_point
-        else dtype
-    )
 
 
 def _version(t: Tensor) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared import operands
+from ..shared import conversion, operands
 
 # Relative tolerances, by the bytes in a real number.
 _TOLERANCES = {2: 3e-2, 4: 1e-3}
@@ -33,7 +33,7 @@ def difference(op: Any, actual: Tensor, expected: Tensor, exact: Tensor | None) 
         wrong = actual != expected
     else:
         tolerance = _TOLERANCES.get(expected.real.element_size(), 1e-3)
-        wide = torch.promote_types(expected.dtype, torch.float64)
+        wide = conversion.widened(expected.dtype)
         a, b = actual.to(wide), expected.to(wide)
         size = b.abs().nan_to_num(0, 0, 0)
         if size.numel() and torch.Tag.pointwise not in op.tags:  # sums cancel: use the largest

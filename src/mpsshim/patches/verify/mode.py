@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..shared import operands
+from ..shared import conversion, operands
 from ..shared.gradients import gradients
 from ..shared.operands import CPU, Args, Kwargs
 from . import comparison, findings
@@ -95,8 +95,7 @@ def _on_cpu(op: Any, args: Args, kwargs: Kwargs, wide: bool = False) -> list[Ten
     """The op's results from copies of these CPU inputs; None if the CPU cannot run it."""
 
     def widened(dtype: torch.dtype) -> torch.dtype:
-        inexact = dtype.is_floating_point or dtype.is_complex
-        return torch.promote_types(dtype, torch.float64) if wide and inexact else dtype
+        return conversion.widened(dtype) if wide else dtype
 
     def prepare(value: Any) -> Any:
         if isinstance(value, torch.dtype):
