@@ -10,7 +10,7 @@ import torch
 
 import mpsshim
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/sweeps"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/end_to_end/sweeps"))
 
 
 def totals():

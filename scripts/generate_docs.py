@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mpsshim import settings
+from mpsshim.base import settings
 from mpsshim.patches import BUILT_IN, kernel_bugs, kernel_limits
 
 PAGE = Path(__file__).parents[1] / "docs/patches.md"
@@ -18,7 +18,8 @@ def workarounds(rows):
         names = dict.fromkeys(
             n.rpartition(".")[2].strip("_") for n in f"{row.ops} {row.functions}".split()
         )
-        releases = {"": "all", "none": "all; only when `on`"}.get(row.torch, f"`{row.torch}`")
+        releases = f"`{row.torch}`" if row.torch else "all"
+        releases += "; only when `on`" if row.only_when_forced else ""
         macos = [
             f"{word} {version[0]}.{version[1]}"
             for word, version in (("from", row.macos_from), ("before", row.macos_below))

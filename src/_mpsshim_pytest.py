@@ -12,8 +12,9 @@ from typing import Any
 import pytest
 
 import _mpsshim_boot as boot
+from _mpsshim_env import switch
 
-_TORCH_OR_SHIM = re.compile(r"(^|/)(torch|mpsshim)/")
+_TORCH_OR_SHIM = re.compile(r"(^|/)(torch|mpsshim|mpsshim_simulator)/")
 _FROM_MPS = re.compile(r"\bMPS\b|\bmps\b")
 
 
@@ -31,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Before any conftest, which may ask whether MPS is available."""
     options = early_config.known_args_namespace
-    if options.mps_shim and boot.switch("MPSSHIM") is not False:
+    if options.mps_shim and switch("MPSSHIM") is not False:
         os.environ["MPSSHIM"] = "1"
     if options.mps_simulate and sys.platform != "darwin":
         os.environ["MPSSHIM_SIMULATE"] = "1"
@@ -74,9 +75,12 @@ class _Lines:
             self.lines[line] = line
 
     def pytest_sessionfinish(self) -> None:
-        if reporting := sys.modules.get("mpsshim.reporting"):
-            for event in reporting.report().events:
-                self.lines.setdefault(f"{event.site} {event.what}", reporting.describe(event))
+        if "mpsshim" in sys.modules:
+            from mpsshim import report
+            from mpsshim.recording.formatting import describe
+
+            for event in report().events:
+                self.lines.setdefault(f"{event.site} {event.what}", describe(event))
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput["mpsshim"] = self.lines
 

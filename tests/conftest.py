@@ -21,7 +21,7 @@ import torch  # noqa: E402
 from helpers import ROOT, clean_environment  # noqa: E402
 
 import mpsshim  # noqa: E402
-from mpsshim import events  # noqa: E402
+from mpsshim.recording import events  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")

@@ -1,18 +1,20 @@
 """Run unmodified PyTorch code on Apple's GPU. Importing this package activates the shim."""
 
+import importlib
 from typing import Any
 
-import _mpsshim_boot
-
-from .exceptions import PrecisionWarning, StrictError
-from .hints import watch_ipython as _watch_ipython
-from .hooks import disable, disabled, enable, status
-from .precision import float64_on_cpu
-from .registry import Patch, State
-from .reporting import report
-from .version import __version__
+from mpsshim.base.exceptions import PrecisionWarning, StrictError
+from mpsshim.base.release import __version__
+from mpsshim.dtypes.float64_on_cpu import float64_on_cpu
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.patch import Patch, State
+from mpsshim.runtime.activation import activate as _activate
+from mpsshim.runtime.error_hints import watch_ipython as _watch_ipython
+from mpsshim.runtime.manager import disable, disabled, enable, status
+from mpsshim.runtime.report import report
 
 __all__ = [
+    "Edits",
     "Patch",
     "PrecisionWarning",
     "State",
@@ -39,9 +41,9 @@ def unload_ipython_extension(shell: Any) -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "simulator":  # it may have been loaded before this package was
-        return _mpsshim_boot.simulator()
+    if name in ("simulator", "events"):
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_mpsshim_boot.activate()
+_activate()

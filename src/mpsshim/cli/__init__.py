@@ -4,16 +4,16 @@ import argparse
 import importlib
 from collections.abc import Sequence
 
-from .. import shutdown
-from ..version import __version__
+from mpsshim.base.release import __version__
+from mpsshim.runtime import at_exit
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    shutdown.cancel()
+    at_exit.cancel()
     options = _parser().parse_args(argv)
     module = {"list": "listing"}.get(options.command, options.command)
     try:
-        return importlib.import_module(f"{__name__}.{module}").main(options)
+        return int(importlib.import_module(f"{__name__}.{module}").main(options))
     except KeyboardInterrupt:
         return 130
 

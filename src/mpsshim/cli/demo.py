@@ -4,9 +4,8 @@ import argparse
 import subprocess
 import sys
 
-from _mpsshim_boot import say
-
-from . import children
+from mpsshim.base.stderr import say
+from mpsshim.cli import subprocesses
 
 _COMMAND = [sys.executable, "-m", "mpsshim.cli.demo_model"]
 _NO_DEVICE = 3
@@ -19,12 +18,12 @@ def main(options: argparse.Namespace) -> int:
         f"Training a probit classifier on float64 data, on {where}.\n\nWithout mpsshim:", flush=True
     )
     status = subprocess.call(
-        _COMMAND, env=children.environment(MPSSHIM="0", MPSSHIM_SIMULATE=simulate)
+        _COMMAND, env=subprocesses.environment(MPSSHIM="0", MPSSHIM_SIMULATE=simulate)
     )
     if status == _NO_DEVICE:
         say("mpsshim: there is no mps device to train on; `mpsshim doctor` says more")
         return 1
     print("\nThe same script with MPSSHIM=1:", flush=True)
     return subprocess.call(
-        _COMMAND, env=children.environment(MPSSHIM="1", MPSSHIM_SIMULATE=simulate)
+        _COMMAND, env=subprocesses.environment(MPSSHIM="1", MPSSHIM_SIMULATE=simulate)
     )

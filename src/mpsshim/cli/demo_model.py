@@ -22,7 +22,7 @@ def train() -> float:
         optimizer.step()
         if step % 50 == 0:
             print(f"  step {step:3}  loss {loss.item():.3f}  on {loss.device}", flush=True)
-    return (model(x).sign() == y).float().mean().item()
+    return float((model(x).sign() == y).float().mean())
 
 
 if __name__ == "__main__":

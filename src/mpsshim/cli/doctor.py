@@ -9,12 +9,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .. import environment, registry, settings
-from ..registry import Patch
-from ..version import __version__
-from . import children, startup
-from .listing import is_installed
-from .output import print_table
+from mpsshim.base import settings
+from mpsshim.base.release import __version__
+from mpsshim.cli import install_checks, subprocesses
+from mpsshim.cli.listing import is_installed
+from mpsshim.cli.output import print_table
+from mpsshim.patching.patch import Patch
+from mpsshim.runtime import discovery, need
 
 Record = dict[str, Any]
 
@@ -29,24 +30,20 @@ def main(options: argparse.Namespace) -> int:
 
 
 def examine() -> Record:
-    patches, broken = registry.discover()
-    answers, death = children.ask("device", MPSSHIM="0")
+    patches, broken = discovery.discover()
+    answers, death = subprocesses.ask("device", MPSSHIM="0")
     system = {
         "mpsshim": __version__,
         "python": platform.python_version(),
         "machine": f"{platform.machine()}{' under Rosetta' if _is_translated() else ''}",
         **(answers[0] if answers else {"mps": False}),
-        **{
-            p.package: environment.version_of(p.package)
-            for p in patches.values()
-            if p.package != "torch"
-        },
+        **{p.package: need.version_of(p) for p in patches.values() if p.package != "torch"},
     }
-    activation = startup.activation_problem()
+    activation = install_checks.activation_problem()
     problems = [
         death and f"torch does not load: {death}",
         activation,
-        startup.sitecustomize_problem(),
+        install_checks.sitecustomize_problem(),
     ]
     problems += [_device_problem(system), *(f"{name}: {why}" for name, why in broken.items())]
     probes: list[Record] = []
@@ -88,7 +85,7 @@ def _device_problem(system: Record) -> str | None:
 
 
 def _probe(patch: Patch) -> Record:
-    """With all patches off, then with this one alone, as a user would get it."""
+    """Run a patch's probe with all patches off, then with this one alone."""
     if not is_installed(patch):
         return {
             "patch": patch.name,
@@ -96,11 +93,11 @@ def _probe(patch: Patch) -> Record:
             "without_patch": None,
             "with_patch": None,
         }
-    alone = {settings.variable_of(name): "off" for name in registry.discover()[0]}
+    alone = {settings.variable_of(name): "off" for name in discovery.discover().patches}
     alone[settings.variable_of(patch.name)] = "on" if patch.default == "off" else "auto"
     outcomes = []
     for variables in ({"MPSSHIM": "0"}, {"MPSSHIM": "1", **alone}):
-        answers, death = children.ask("probe", patch.name, **variables)
+        answers, death = subprocesses.ask("probe", patch.name, **variables)
         outcomes.append(death or (answers[0] or "passes" if answers else "no probe"))
     without, with_patch = outcomes
     verdict = "not needed" if without == "passes" else "fixed"
@@ -115,10 +112,10 @@ def _probe(patch: Patch) -> Record:
 
 
 def _assumptions() -> list[Record]:
-    """After an abort, a new child takes up the next case."""
+    """Check what the simulator assumes. After an abort, a new child takes up the next case."""
     records: list[Record] = []
     while True:
-        answers, death = children.ask("assumptions", str(len(records)), MPSSHIM="0")
+        answers, death = subprocesses.ask("assumptions", str(len(records)), MPSSHIM="0")
         aborted = len(answers) % 2
         answers += [{"failure": death}] * aborted
         for case, outcome in zip(answers[::2], answers[1::2], strict=True):

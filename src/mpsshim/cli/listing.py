@@ -4,17 +4,16 @@ import argparse
 import contextlib
 import importlib.util
 
-from _mpsshim_boot import read
-
-from .. import environment, registry, settings
-from ..registry import Patch
-from .output import print_table
+from mpsshim.base import settings
+from mpsshim.cli.output import print_table
+from mpsshim.patching.patch import Patch
+from mpsshim.runtime import discovery, need
 
 
 def main(options: argparse.Namespace) -> int:
     with contextlib.suppress(ImportError):
         importlib.import_module("torch")
-    patches, broken = registry.discover()
+    patches, broken = discovery.discover()
     rows = [
         (name, settings.variable_of(name), _value(patch), _need(patch), patch.summary)
         for name, patch in patches.items()
@@ -25,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
         "Variables",
         ("variable", "value", "takes", "meaning"),
         [
-            (v.name, read(v.name) or "(unset)", v.values, v.meaning)
+            (v.name, settings.read(v.name) or "(unset)", v.values, v.meaning)
             for v in settings.VARIABLES
             if v.is_for_users
         ],
@@ -42,10 +41,8 @@ def _value(patch: Patch) -> str:
 
 
 def _need(patch: Patch) -> str:
-    if not environment.mps_available():
-        return "no: no MPS device"
     if not is_installed(patch):
         return f"no: {patch.package} is not installed"
-    if not environment.matches(environment.version_of(patch.package), patch.versions):
-        return f"no: only {patch.package}{patch.versions}"
+    if reason := need.why_not_needed(patch):
+        return f"no: {reason}"
     return "opt-in" if patch.default == "off" else "yes"

@@ -4,10 +4,10 @@ import argparse
 import os
 import sys
 
-from _mpsshim_boot import nearest, say
-
-from .. import registry, settings
-from . import startup
+from mpsshim.base import settings
+from mpsshim.base.stderr import nearest, say
+from mpsshim.cli import install_checks
+from mpsshim.runtime import discovery
 
 # Without the .pth file: activate, then do what `python` would.
 _LAUNCHER = """
@@ -29,7 +29,7 @@ def main(options: argparse.Namespace) -> int:
     if not program:
         options.error("name a script, or a module with -m")
     variables = {**os.environ, **_variables(options)}
-    if problem := startup.pth_problem():
+    if problem := install_checks.pth_problem():
         say(f"mpsshim: child processes will not be patched: {problem}")
         program = ["-c", _LAUNCHER, *program]
     os.execve(sys.executable, [sys.executable, *program], variables)
@@ -42,7 +42,7 @@ def _variables(options: argparse.Namespace) -> dict[str, str]:
             variables[f"MPSSHIM_{flag.upper()}"] = "1"
     if options.report:
         variables["MPSSHIM_REPORT"] = options.report
-    patches = registry.discover()[0]
+    patches = discovery.discover().patches
     for mode, lists in (("on", options.enable), ("off", options.disable)):
         for name in " ".join(lists).lower().replace("-", "_").replace(",", " ").split():
             if name not in patches:

@@ -1,11 +1,18 @@
 """The built-in patches. Each one's code is loaded only when it is to be applied."""
 
-from .. import messages
-from ..registry import Patch
+from typing import Any
+
+from mpsshim.base import mps_errors
+from mpsshim.patching.patch import Patch
 
 
-def _patch(name: str, summary: str, **fields: str) -> Patch:
+def _patch(name: str, summary: str, **fields: Any) -> Patch:
     return Patch(name, summary, code=f"{__name__}.{name}", **fields)
+
+
+def _library(name: str, summary: str, target: str, tested: str, **fields: Any) -> Patch:
+    code = f"{__name__}.libraries.{name}"
+    return Patch(name, summary, code, target=target, tested=tested, **fields)
 
 
 # Later patches wrap earlier ones, and the hints take the first that matches an error.
@@ -13,51 +20,60 @@ BUILT_IN = (
     _patch(
         "narrow_float64",
         "any float64 or complex128 asked of MPS becomes float32 or complex64",
-        errors=messages.FLOAT64,
+        errors=mps_errors.FLOAT64,
     ),
     _patch(
         "module_to",
         "a module with float64 or complex128 state moves to MPS",
         errors=r"from the 'SparseMPS' backend",
     ),
-    _patch("missing_ops", "ops with no MPS kernel run", errors=messages.MISSING_OP),
+    _patch("missing_ops", "ops with no MPS kernel run", errors=mps_errors.MISSING_OP),
     _patch(
         "kernel_limits",
         "ops whose MPS kernel refuses some inputs run",
-        errors=f"{messages.REFUSED_INPUT}|{messages.UNSUPPORTED_DTYPE}",
+        errors=f"{mps_errors.REFUSED_INPUT}|{mps_errors.UNSUPPORTED_DTYPE}",
     ),
     _patch("kernel_bugs", "ops known to give wrong values without an error give the right ones"),
     _patch(
         "torch_api",
         "corners of torch's Python API that assume CPU or CUDA work on MPS",
-        errors=messages.TORCH_API,
+        errors=mps_errors.TORCH_API,
     ),
     _patch("grad_scaler", "GradScaler works on MPS", versions="<2.8"),
-    _patch(
+    _library(
         "nflows",
         "the float64 buffer of the normal distributions becomes float32 on MPS",
         target="nflows.distributions.normal",
+        tested="==0.14.*",
     ),
-    _patch(
+    _library(
         "neuralprocesses",
         "loglik, elbo and predict default to float32 on MPS",
         target="neuralprocesses",
+        tested="==0.2.*",
     ),
-    _patch(
+    _library(
         "deepsensor",
         "set_gpu_default_device() chooses MPS where there is no CUDA",
         target="deepsensor.train.train",
+        tested="==0.4.*",
         errors=r"No GPU available: torch\.cuda",
     ),
     _patch(
         "device_align",
         "operands on different devices are brought together",
         default="off",
+        serves_cuda=True,
         errors="|".join(
-            (messages.MIXED_DEVICES, messages.NUMPY, messages.FLOAT64, messages.OPERAND_TYPES)
+            (
+                mps_errors.MIXED_DEVICES,
+                mps_errors.NUMPY,
+                mps_errors.FLOAT64,
+                mps_errors.OPERAND_TYPES,
+            )
         ),
     ),
-    _patch("cuda", "code written for CUDA runs on MPS", default="off", errors=messages.NO_CUDA),
+    _patch("cuda", "code written for CUDA runs on MPS", default="off", errors=mps_errors.NO_CUDA),
     _patch(
         "verify",
         "finds the first op that disagrees with the CPU or makes a NaN",

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import events
-from ..edits import Edits
-from .shared import kernels, operands
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.recording import events
 
 _PATCH = "grad_scaler"
 
@@ -32,27 +32,29 @@ def probe() -> None:
 
 
 class _StaysFloat32(Tensor):
-    """A float32 reciprocal equals the float64 one rounded to float32, so nothing is lost."""
+    """A scale that ignores `.double()`: its float32 reciprocal equals the float64 one, rounded."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.NO_TORCH_FUNCTION
 
     def double(self) -> Tensor:
         return self
 
 
 def _unscale(unscale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    scale = getattr(scaler, "_scale", None)
+    scale = getattr(scaler, internals.SCALER_SCALE, None)
     if scale is None or not scale.is_mps:
         return unscale(scaler, *args, **kwargs)
-    with torch._C._DisableTorchDispatch():  # a dispatch mode would refuse to make a subclass
-        scaler._scale = scale.as_subclass(_StaysFloat32)
+    with internals.without_dispatch_modes():  # a dispatch mode would refuse to make a subclass
+        setattr(scaler, internals.SCALER_SCALE, scale.as_subclass(_StaysFloat32))
     try:
         return unscale(scaler, *args, **kwargs)
     finally:
-        scaler._scale = scale
+        setattr(scaler, internals.SCALER_SCALE, scale)
 
 
-def _check(op: Any, native: Any, grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
+def _check(
+    op: internals.OpOverload, native: Any, grads: list[Tensor], found_inf: Tensor, inverse: Tensor
+) -> None:
     if grads:
         finite = torch.stack([grad.isfinite().all() for grad in grads]).all()
         found_inf.masked_fill_(~finite, 1.0)
@@ -66,7 +68,7 @@ def _check(op: Any, native: Any, grads: list[Tensor], found_inf: Tensor, inverse
 
 
 def _update_scale(
-    op: Any,
+    op: internals.OpOverload,
     native: Any,
     scale: Tensor,
     tracker: Tensor,
@@ -75,7 +77,7 @@ def _update_scale(
     backoff: float,
     interval: int,
 ) -> Tensor:
-    """Three numbers go to the CPU's kernel, whose float64 product a float32 one would not match."""
+    """Update the scale with the CPU's kernel, whose float64 product float32 would not match."""
     new_scale, new_tracker, found = (
         torch.tensor(t.item(), dtype=t.dtype, device="cpu") for t in (scale, tracker, found_inf)
     )

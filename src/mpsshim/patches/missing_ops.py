@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from .. import events
-from ..edits import Edits
-from ..exceptions import StrictError
-from .shared import cpu_ops, decompositions, kernels, operands, trips
-from .shared.kernels import Key
+from mpsshim.base.exceptions import StrictError
+from mpsshim.ops import cpu_fallback, decompositions, forced_to_cpu
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch.internals import Key, OpOverload, schema_of
+from mpsshim.recording import events
 
 _PATCH = "missing_ops"
 # Where these ops are missing, their `out=` forms, although generic, refuse MPS too.
@@ -29,11 +30,13 @@ _thread = threading.local()
 
 
 class _NeedsCpu(Exception):
-    """A decomposition came to an op that is missing too: one trip for the whole is cheaper."""
+    """A decomposition came to an op that is missing too: one CPU fallback for the whole is cheaper."""
 
 
 def apply(edits: Edits) -> None:
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    internals.require("Python kernels")
+    internals.optional(edits, "decompositions")
+    registered = internals.ops_with_kernel
     on_cpu = registered("CPU")
     missing = set(on_cpu).difference(*(registered(key.name) for key in kernels.RUN_ON_MPS))
     missing.update(name for name in on_cpu if kernels.is_ours(name) and kernels.is_missing(name))
@@ -44,9 +47,8 @@ def apply(edits: Edits) -> None:
             kernels.intercept(edits, name, _run)
         else:
             others.cover(name)
-    edits.wrap(torch._ops._OpNamespace, "__getattr__", others.looked_up)
-    edits.wrap(torch.library.Library, "impl", others.registered)
-    cpu_ops.install(edits)
+    internals.optional(edits, "other packages' ops", others.watch)
+    forced_to_cpu.install(edits)
 
 
 def probe() -> None:
@@ -54,7 +56,7 @@ def probe() -> None:
     torch.testing.assert_close(torch.special.ndtri(x.to("mps")).cpu(), torch.special.ndtri(x))
 
 
-def _run(op: Any, native: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run(op: OpOverload, native: Any, /, *args: Any, **kwargs: Any) -> Any:
     under_way = getattr(_thread, "under_way", ())
     decomposition = decompositions.find(op)
     if decomposition is not None and op not in under_way:
@@ -69,11 +71,13 @@ def _run(op: Any, native: Any, /, *args: Any, **kwargs: Any) -> Any:
             _thread.under_way = under_way
     if under_way:
         raise _NeedsCpu
-    return trips.on_cpu(op, args, kwargs, _PATCH, "no MPS kernel")
+    return cpu_fallback.on_cpu(op, args, kwargs, _PATCH, "no MPS kernel")
 
 
-def _on_device(op: Any, decomposition: Any, args: operands.Args, kwargs: operands.Kwargs) -> Any:
-    outs = {argument.name for argument in op._schema.arguments if argument.is_out}
+def _on_device(
+    op: OpOverload, decomposition: Any, args: operands.Args, kwargs: operands.Kwargs
+) -> Any:
+    outs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
     result = decomposition(*args, **{k: v for k, v in kwargs.items() if k not in outs})
     if targets := operands.targets(op, args, kwargs):
         values = list(operands.tensors(result))
@@ -94,6 +98,10 @@ class _OtherPackages:
         self._covered: dict[str, Edits] = {}
         self._nested = functools.partial(edits.nested, "other_packages")
 
+    def watch(self, edits: Edits) -> None:
+        edits.wrap(*internals.OP_LOOKUP, self.looked_up)
+        edits.wrap(torch.library.Library, "impl", self.registered)
+
     def cover(self, name: str) -> None:
         if name.partition("::")[0] in _TORCHS_OWN or name in self._covered:
             return
@@ -102,11 +110,11 @@ class _OtherPackages:
             kernels.intercept(self._covered[name], name, _run)
 
     def looked_up(self, lookup: Any, namespace: Any, name: str, /) -> Any:
-        """A C++ extension's ops are first seen here; its backward ops never are, so scan for all."""
+        """Cover all of a C++ extension's ops when one is looked up: its backward ops never are."""
         packet = lookup(namespace, name)
         if namespace.name not in _TORCHS_OWN:
             prefix = f"{namespace.name}::"
-            for op in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+            for op in internals.ops_with_kernel("CPU"):
                 if op.startswith(prefix):
                     self.cover(op)
         return packet
@@ -114,14 +122,14 @@ class _OtherPackages:
     def registered(
         self, impl: Any, library: Any, /, op_name: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """A kernel registered from Python. Ours makes way, in case this one serves MPS."""
-        if library.ns in _TORCHS_OWN or not isinstance(op_name, (str, torch._ops.OpOverload)):
+        """Cover an op that is registered from Python, after making way in case it serves MPS."""
+        if library.ns in _TORCHS_OWN or not isinstance(op_name, (str, OpOverload)):
             return impl(library, op_name, *args, **kwargs)
         short = op_name if isinstance(op_name, str) else op_name.name()
         name = f"{library.ns}::{short.rpartition('::')[2]}"
         if name in self._covered:
             self._covered.pop(name).undo()
         result = impl(library, op_name, *args, **kwargs)
-        if torch._C._dispatch_has_kernel(name):
+        if internals.is_op(name):
             self.cover(name)
         return result

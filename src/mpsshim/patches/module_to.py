@@ -4,24 +4,28 @@ Without it: "Cannot convert a MPS Tensor to float64 dtype" from `Module.to`, in 
 Reported in https://github.com/pyro-ppl/pyro/issues/3437 (cell2location).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from .. import events, settings
-from ..edits import Edits
-from .shared import conversion, tensor_types
-from .shared.conversion import NARROW
-from .shared.damage import checked_cast
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.request import DOUBLES, Request
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import arguments, internals, operands
+from mpsshim.recording import events
 
 _PATCH = "module_to"
 Device = torch.device | None
-DtypeFor = Callable[[Tensor], torch.dtype]
+DtypeFor = Callable[[Tensor], torch.dtype | None]  # None leaves the dtype as it is
 
 
 def apply(edits: Edits) -> None:
+    internals.require("conversions")
+    internals.optional(edits, "the precision check")
     edits.wrap(nn.Module, "to", _to)
     edits.wrap(nn.Module, "to_empty", _to_empty)
     edits.wrap(nn.Module, "double", _double)
@@ -34,80 +38,91 @@ def probe() -> None:
     torch.testing.assert_close(layer.to("mps").weight.cpu(), torch.tensor(weights))
 
 
-def _to(to: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
-
-    def dtype_for(t: Tensor) -> torch.dtype:
-        return dtype if dtype and (t.is_floating_point() or t.is_complex()) else t.dtype
-
-    valid = dtype is None or dtype.is_floating_point or dtype.is_complex
-    if not (valid and _needs_help(module, device, dtype)):
+def _to(to: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    asked = arguments.parse_to(args, kwargs)
+    if asked is None or asked.copy:
         return to(module, *args, **kwargs)
-    return _convert(module, device, dtype_for, memory_format)
+    dtype = asked.dtype
+    is_valid = dtype is None or dtype.is_floating_point or dtype.is_complex
+    if not (is_valid and _needs_help(module, asked.device, dtype)):
+        return to(module, *args, **kwargs)
+
+    def dtype_for(t: Tensor) -> torch.dtype | None:
+        return dtype if operands.is_inexact(t) else None
+
+    return _convert(module, asked.device, dtype_for, asked.named, asked.options)
 
 
-def _double(double: Any, module: nn.Module, /) -> Any:
+def _double(double: Callable[[nn.Module], nn.Module], module: nn.Module, /) -> nn.Module:
     if not _needs_help(module, None, torch.float64):
         return double(module)
-    return _convert(module, None, lambda t: torch.float64 if t.is_floating_point() else t.dtype)
+    return _convert(module, None, lambda t: torch.float64 if t.is_floating_point() else None)
 
 
-def _type(type_: Any, module: nn.Module, /, dst_type: Any) -> Any:
-    kind, dtype = tensor_types.parse(dst_type)
+def _type(type_: Function, module: nn.Module, /, dst_type: Any) -> Any:
+    kind, dtype = arguments.parse_type(dst_type)
     device = torch.device(kind) if kind else None
     if dtype is None or kind == "cuda" or not _needs_help(module, device, dtype):
         return type_(module, dst_type)
     return _convert(module, device, lambda t: dtype)
 
 
-def _to_empty(to_empty: Any, module: nn.Module, /, *, device: Any, recurse: bool = True) -> Any:
-    target = None if device is None else torch.device(device)
-    if not _needs_help(module, target, None):
+def _to_empty(
+    to_empty: Function, module: nn.Module, /, *, device: Any, recurse: bool = True
+) -> Any:
+    asked = arguments.parse_to((), {"device": device})
+    if asked is None or not _needs_help(module, asked.device, None):
         return to_empty(module, device=device, recurse=recurse)
     names = _names(module)
 
-    def empty(t: Tensor) -> Tensor:
-        result = torch.empty_like(t, device=target, dtype=NARROW.get(t.dtype, t.dtype))
-        if t.dtype in NARROW:
-            conversion.record(_PATCH, t.dtype, result, "data", names.get(id(t)))
-        return result
+    def empty(t: Tensor) -> Any:
+        if request := policy.request(t.dtype, False, _PATCH, names.get(id(t))):
+            return policy.call(torch.empty_like, (t,), {"device": asked.device}, request)
+        return torch.empty_like(t, device=asked.device)
 
-    return module._apply(empty, recurse=recurse)
+    return internals.convert_state(module, empty, recurse=recurse)
 
 
 def _needs_help(module: nn.Module, device: Device, dtype: torch.dtype | None) -> bool:
+    state = (t for _, t in _named_state(module))
     if device is not None and device.type == "mps":
-        troublesome = (t.dtype in NARROW or t.layout is not torch.strided for t in _state(module))
-        return dtype in NARROW or any(troublesome)
-    return dtype in NARROW and any(t.is_mps for t in _state(module))
+        troublesome = (t.dtype in DOUBLES or t.layout is not torch.strided for t in state)
+        return dtype in DOUBLES or any(troublesome)
+    return dtype in DOUBLES and any(t.is_mps for t in state)
 
 
 def _convert(
-    module: nn.Module, device: Device, dtype_for: DtypeFor, memory_format: Any = None
-) -> Any:
-    """One tensor at a time, through `_apply`, which keeps each parameter's identity."""
+    module: nn.Module,
+    device: Device,
+    dtype_for: DtypeFor,
+    named: bool = True,
+    layout: dict[str, Any] | None = None,
+) -> nn.Module:
+    """Convert one tensor at a time, so that each parameter keeps its identity."""
     names = _names(module)
-
-    def narrows(t: Tensor) -> bool:
-        return (device or t.device).type == "mps" and dtype_for(t) in NARROW
-
-    if settings.strict("precision"):  # refuse before anything has been converted
-        for t in filter(narrows, _state(module)):
-            checked_cast(t.detach(), NARROW[dtype_for(t)], names.get(id(t)))
+    for name, t in _named_state(module):  # refuse before anything has been converted
+        dtype = dtype_for(t) or t.dtype
+        if (device or t.device).type == "mps" and dtype in DOUBLES and not is_lazy(t):
+            policy.refuse_damage(t, Request(dtype, named, _PATCH, name))
 
     def convert(t: Tensor) -> Tensor:
-        dtype, name = dtype_for(t), names.get(id(t))
-        options = {"memory_format": memory_format} if memory_format and t.dim() in (4, 5) else {}
-        if nn.parameter.is_lazy(t):
-            return t.to(device, NARROW[dtype] if narrows(t) else dtype)
-        if narrows(t) and t.is_mps and t.dtype is NARROW[dtype]:
-            conversion.record(_PATCH, dtype, t, "requested", name)
-            return t.to(**options) if options else t
-        if narrows(t):
-            return conversion.to_mps(t, dtype, NARROW[dtype], _PATCH, name, **options)
-        if t.is_mps and dtype in NARROW:
-            return conversion.to_cpu(t, dtype, _PATCH, name, **options)
-        return t.to(device, dtype, **options)
+        if is_lazy(t):  # it has no values, only an empty tensor that says where they will be
+            with internals.without_torch_function():
+                placeholder = torch.empty(0, dtype=t.dtype, device=t.device)
+            t.data = convert(placeholder)
+            return t
+        dtype = dtype_for(t)
+        options = layout if layout and t.dim() in (4, 5) else {}
+        converted = policy.convert(
+            t,
+            device,
+            dtype,
+            named=named and dtype is not None,
+            patch=_PATCH,
+            name=names.get(id(t)),
+            **options,
+        )
+        return t.to(device, dtype, **options) if converted is None else converted
 
     def convert_or_leave(t: Tensor) -> Tensor:
         try:
@@ -119,12 +134,15 @@ def _convert(
         events.record(_PATCH, "workaround", what, name=names.get(id(t)))
         return t
 
-    return module._apply(convert_or_leave)
+    converted: nn.Module = internals.convert_state(module, convert_or_leave)
+    return converted
 
 
-def _state(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
+def _named_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers, even of a module that uses those methods' names for its own."""
+    yield from nn.Module.named_parameters(module)
+    yield from nn.Module.named_buffers(module)
 
 
 def _names(module: nn.Module) -> dict[int, str]:
-    return {id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())}
+    return {id(t): name for name, t in _named_state(module)}

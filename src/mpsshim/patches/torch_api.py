@@ -7,24 +7,29 @@ DataLoader under a default device (https://github.com/pytorch/pytorch/issues/110
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import environment, events, messages
-from ..edits import Edits
-from .shared import functions, operands, pinning, tensor_types, trips
+from mpsshim.base import mps_errors
+from mpsshim.dtypes.entry import tensor_type
+from mpsshim.ops import cpu_fallback, pinning
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import operands, quirks, schemas
+from mpsshim.recording import events
 
 _PATCH = "torch_api"
 
 
 def apply(edits: Edits) -> None:
-    edits.wrap(Tensor, "type", _type)
+    tensor_type.convert_types_of(edits, "mps", _to_mps_type)
     pinning.install(edits)
-    for owner, name in functions.taking("generator"):
+    for owner, name in schemas.taking("generator"):
         edits.wrap(owner, name, _any_generator)
-    if environment.torch_is("<2.5"):
+    if not quirks.autocast_supports_mps():
         edits.wrap(torch.autocast, "__init__", _autocast)
 
 
@@ -35,16 +40,12 @@ def probe() -> None:
     assert sorted(order.tolist()) == [0, 1, 2, 3]
 
 
-def _type(type_: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    kind = tensor_types.first_argument(args, kwargs)
-    device, dtype = tensor_types.parse(kind) if isinstance(kind, str) else (None, None)
-    if device != "mps":
-        return type_(t, *args, **kwargs)
-    events.record(_PATCH, "workaround", f"type({kind!r}) was read as to('mps', {dtype})")
+def _to_mps_type(t: Tensor, dtype: torch.dtype) -> Tensor:
+    events.record(_PATCH, "workaround", f"type() of an MPS type was read as to('mps', {dtype})")
     return t.to("mps", dtype)
 
 
-def _any_generator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _any_generator(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Draw where the generator lives, so that its stream is the one that a CPU run would see."""
     if "generator" not in kwargs:
         return function(*args, **kwargs)
@@ -52,7 +53,7 @@ def _any_generator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     except RuntimeError as error:
         if (
-            not re.search(messages.GENERATOR, str(error))
+            not re.search(mps_errors.GENERATOR, str(error))
             or kwargs["generator"].device.type != "cpu"
         ):
             raise
@@ -60,12 +61,14 @@ def _any_generator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name.endswith("_like") or next(operands.tensors((args, kwargs)), None) is None:
         kwargs["device"] = operands.CPU
     is_leaf = kwargs.pop("requires_grad", False)
-    # The user chose this generator, so the trip is not one that MPSSHIM_STRICT=cpu forbids.
-    result = trips.on_cpu(function, args, kwargs, _PATCH, "a CPU generator", asked=True)
+    # The user chose this generator, so this CPU fallback is not one that MPSSHIM_STRICT=cpu forbids.
+    result = cpu_fallback.on_cpu(function, args, kwargs, _PATCH, "a CPU generator", asked=True)
     return result.requires_grad_() if is_leaf else result
 
 
-def _autocast(init: Any, context: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
+def _autocast(
+    init: Callable[..., None], context: Any, /, device_type: str, *args: Any, **kwargs: Any
+) -> None:
     """torch 2.4 has no mixed precision on MPS: become a context that changes nothing."""
     if device_type != "mps":
         return init(context, device_type, *args, **kwargs)

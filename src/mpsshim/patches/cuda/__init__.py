@@ -1,18 +1,18 @@
 """Code written for CUDA runs on MPS. Opt-in: it changes what a program means.
 
-Without it: "Torch not compiled with CUDA enabled", or a silent run on the CPU. Nine of 86 sampled
-MPS failure reports were of this kind. Objects keep their classes, so pickles and `isinstance` hold.
+Without it: "Torch not compiled with CUDA enabled", or a silent run on the CPU.
+Objects keep their classes, so pickles and `isinstance` hold.
 """
 
 import torch
 
-from ... import environment
-from ...edits import Edits
-from . import namespace, placement, training
+from mpsshim.base import versions
+from mpsshim.patches.cuda import namespace, placement, training
+from mpsshim.patching.edits import Edits
 
 
 def unneeded() -> str | None:
-    if not environment.mps_available():
+    if not versions.mps_available():
         return "no MPS device"
     return "CUDA is available" if torch.cuda.is_available() else None
 

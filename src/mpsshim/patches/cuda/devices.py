@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from ... import callsites, events
-from ..shared.operands import MPS
+from mpsshim.pytorch.operands import MPS
+from mpsshim.recording import callsites, events
 
 PATCH = "cuda"
 # These support MPS themselves; told of a CUDA device, they would call into CUDA.

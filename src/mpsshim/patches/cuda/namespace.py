@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from ...edits import Edits
-from . import streams
-from .devices import FRAMEWORKS, caller, refuse, require_first
+from mpsshim.patches.cuda import streams
+from mpsshim.patches.cuda.devices import FRAMEWORKS, caller, refuse, require_first
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import internals, quirks
 
 _CAPABILITY = (7, 5)  # has float16 units, and is too old for code to try CUDA-only attention
 _MODULES = (torch.cuda, torch.cuda.memory, torch.cuda.random)
 _DEFAULT_STREAM = streams.Stream()
-_peak = [0]
+_peak = 0
 
 
 def install(edits: Edits) -> None:
@@ -35,9 +36,13 @@ def install(edits: Edits) -> None:
     ):
         edits.wrap(getattr(torch.cuda, name), "__new__", functools.partial(_new, make))
     edits.wrap(torch.cuda.device, "__init__", _device_context)
-    edits.set(torch.cuda, "default_generators", (torch.mps._get_default_mps_generator(),))
+    internals.optional(edits, "generators", _share_generator)
     for name in ("range_push", "range_pop", "mark"):
         edits.wrap(torch.cuda.nvtx, name, _nothing)
+
+
+def _share_generator(edits: Edits) -> None:
+    edits.set(torch.cuda, "default_generators", (internals.mps_generator(),))
 
 
 def _unless_from(
@@ -68,19 +73,21 @@ def _for_device(answer: Callable[[], Any]) -> Callable[..., Any]:
 
 
 def _allocated() -> int:
-    """MPS keeps no peak, so the peak is the most that has been asked about."""
+    """The bytes in use. MPS keeps no peak, so the peak is the most that this has returned."""
+    global _peak
     now = torch.mps.current_allocated_memory()
-    _peak[0] = max(_peak[0], now)
+    _peak = max(_peak, now)
     return now
 
 
 def _peak_allocated() -> int:
     _allocated()
-    return _peak[0]
+    return _peak
 
 
 def _reset_peak() -> None:
-    _peak[0] = torch.mps.current_allocated_memory()
+    global _peak
+    _peak = torch.mps.current_allocated_memory()
 
 
 def _total_memory() -> int:
@@ -91,7 +98,7 @@ def _total_memory() -> int:
 
 def _memory_stats() -> dict[str, int]:
     reserved = torch.mps.driver_allocated_memory()
-    figures = {"allocated": (_allocated(), _peak[0]), "active": (_allocated(), _peak[0])}
+    figures = {"allocated": (_allocated(), _peak), "active": (_allocated(), _peak)}
     stats: dict[str, int] = collections.defaultdict(int)
     for kind, (current, peak) in {**figures, "reserved": (reserved, reserved)}.items():
         stats[f"{kind}_bytes.all.current"], stats[f"{kind}_bytes.all.peak"] = current, peak
@@ -124,8 +131,8 @@ def _no_graphs(*args: Any, **kwargs: Any) -> None:
 
 
 def _has_bfloat16(*args: Any, **kwargs: Any) -> bool:
-    """Asked in order to choose a dtype for autocast, which takes bfloat16 from torch 2.6."""
-    return torch.__version__ >= "2.6" and torch.backends.mps.is_macos_or_newer(14, 0)
+    """Whether autocast takes bfloat16, which is what callers want to know."""
+    return quirks.autocast_supports_bfloat16()
 
 
 _AVAILABILITY: dict[str, Callable[..., Any]] = {
@@ -142,7 +149,7 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     "synchronize": _for_device(torch.mps.synchronize),
     "manual_seed manual_seed_all": lambda seed: torch.mps.manual_seed(int(seed)),
     "seed seed_all": torch.mps.seed,
-    "initial_seed": lambda: torch.mps._get_default_mps_generator().initial_seed(),
+    "initial_seed": lambda: internals.mps_generator().initial_seed(),
     "get_rng_state": _for_device(torch.mps.get_rng_state),
     "get_rng_state_all": lambda: [torch.mps.get_rng_state()],
     "set_rng_state": lambda new_state, device=None: torch.mps.set_rng_state(new_state),

@@ -4,36 +4,38 @@ import functools
 from typing import Any
 
 import torch
-import torch.utils._device
 from torch import Tensor, nn
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from ... import events
-from ...edits import Edits
-from ..shared import functions, pinning, tensor_types
-from ..shared.operands import MPS
-from .devices import FRAMEWORKS, PATCH, caller, is_cuda, translate
+from mpsshim.dtypes.entry import tensor_type
+from mpsshim.ops import pinning
+from mpsshim.patches.cuda.devices import FRAMEWORKS, PATCH, caller, is_cuda, translate
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import arguments, internals, quirks, schemas
+from mpsshim.pytorch.operands import MPS
+from mpsshim.recording import events
 
-_IS_CUDA: Any = vars(torch._C.TensorBase)["is_cuda"]
+_IS_CUDA: Any = vars(internals.TensorBase)["is_cuda"]
+_type_set_the_device = False
 
 
 def install(edits: Edits) -> None:
-    for owner, name in functions.taking("device"):
+    internals.require("conversions")
+    for owner, name in schemas.taking("device"):
         if name not in ("to", "pin_memory", "is_pinned", "device"):
             edits.wrap(owner, name, _device_keyword)
     edits.wrap(Tensor, "to", _to)
-    edits.wrap(torch._C._nn, "_parse_to", _first_argument)  # Module.to, and Lightning's
+    edits.wrap(*internals.PARSE_TO, _first_argument)  # Module.to, and Lightning's
     edits.set(torch, "Generator", _generator_class(torch.Generator))
-    edits.wrap(torch.utils._device.DeviceContext, "__init__", _to)
+    internals.optional(edits, "the default device", _translate_default_device)
     edits.wrap(Tensor, "cuda", _tensor_cuda)
-    if "cuda" in vars(FunctionalTensor):  # what `torch.compile` traces with
-        edits.wrap(FunctionalTensor, "cuda", _tensor_cuda)
+    if (traced := internals.compiler_tensor_class()) and "cuda" in vars(traced):
+        edits.wrap(traced, "cuda", _tensor_cuda)
     edits.wrap(nn.Module, "cuda", _module_cuda)
     edits.set(Tensor, "is_cuda", property(_is_cuda))
     edits.wrap(Tensor, "record_stream", lambda original, t, stream: None)
-    edits.wrap(Tensor, "type", _type)
+    tensor_type.convert_types_of(edits, "cuda", lambda t, dtype: t.to(translate("cuda"), dtype))
     edits.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
-    for name, dtype in tensor_types.DTYPES.items():
+    for name, dtype in arguments.DTYPES.items():
         if hasattr(torch.cuda, name):
             edits.set(
                 torch.cuda,
@@ -46,10 +48,14 @@ def install(edits: Edits) -> None:
     pinning.install(edits)
 
 
+def _translate_default_device(edits: Edits) -> None:
+    edits.wrap(*internals.DEFAULT_DEVICE_CONTEXT, _to)
+
+
 def _device_keyword(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs["device"] = translate(kwargs["device"])
-    if kwargs.get("pin_memory") and pinning.is_broken():
+    if kwargs.get("pin_memory") and quirks.pinning_is_broken():
         kwargs["pin_memory"] = False
     return function(*args, **kwargs)
 
@@ -88,26 +94,19 @@ def _is_cuda(t: Tensor) -> bool:
     return _IS_CUDA.__get__(t) or (t.is_mps and caller() not in FRAMEWORKS)
 
 
-def _type(type_: Any, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    device, dtype = tensor_types.parse(tensor_types.first_argument(args, kwargs))
-    return t.to(translate(device), dtype) if device == "cuda" else type_(t, *args, **kwargs)
-
-
 def _set_default_tensor_type(setter: Any, /, t: Any) -> None:
-    """A CPU type ends a CUDA one, as it does on CUDA."""
-    device, dtype = tensor_types.parse(t)
+    """Make a CUDA type set the default device. A CPU type ends that, as it does on CUDA."""
+    global _type_set_the_device
+    device, dtype = arguments.parse_type(t)
     if device == "cuda" and dtype is not None:
         torch.set_default_dtype(dtype)
         torch.set_default_device(translate(device))
-        _by_tensor_type.append(device)
+        _type_set_the_device = True
         return
     setter(t)
-    if _by_tensor_type:
-        _by_tensor_type.clear()
+    if _type_set_the_device:
+        _type_set_the_device = False
         torch.set_default_device(None)
-
-
-_by_tensor_type: list[str] = []
 
 
 def _restore_location(restore: Any, /, storage: Any, location: str) -> Any:
@@ -124,10 +123,10 @@ def _load_script(load: Any, /, f: Any, map_location: Any = None, *args: Any, **k
 
 @functools.cache
 def _generator_class(real: Any) -> type:
-    """Its constructor is out of a wrapper's reach. What this one makes is a plain Generator."""
+    """A class that makes plain Generators on MPS: the real constructor cannot be wrapped."""
 
     class Constructor(type(real)):  # type: ignore[misc]
-        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        def __call__(cls, device: Any = "cpu") -> Any:
             return real(translate(device))
 
         def __instancecheck__(cls, instance: object) -> bool:
@@ -144,7 +143,7 @@ class _TensorType(type):
     is_sparse = False
     layout = torch.strided
 
-    def __call__(cls, *args: Any, device: Any = None) -> Tensor:
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
         target = translate("cuda" if device is None else device)
         if len(args) == 1 and (isinstance(args[0], Tensor) or getattr(args[0], "ndim", 0) > 0):
             return torch.as_tensor(args[0], dtype=cls.dtype, device=target)

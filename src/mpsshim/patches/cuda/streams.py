@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from ..shared.operands import MPS
+from mpsshim.pytorch.operands import MPS
 
 
 class Event:
     __class__ = property(lambda self: torch.cuda.Event)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._time: float | None = None
+        self.recorded_at: float | None = None
 
     def record(self, stream: object = None) -> None:
         torch.mps.synchronize()
-        self._time = time.perf_counter()
+        self.recorded_at = time.perf_counter()
 
     def wait(self, stream: object = None) -> None:
         pass
@@ -31,9 +31,9 @@ class Event:
         return True
 
     def elapsed_time(self, end_event: "Event") -> float:
-        if self._time is None or end_event._time is None:
+        if self.recorded_at is None or end_event.recorded_at is None:
             raise RuntimeError("Both events must be recorded before calculating elapsed time.")
-        return (end_event._time - self._time) * 1000
+        return (end_event.recorded_at - self.recorded_at) * 1000
 
 
 class Stream:

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import environment, events
-from ...edits import Edits
-from ..shared import operands
-from ..shared.operands import MPS
-from .devices import FRAMEWORKS, PATCH, caller, is_cuda, refuse, require_first
+from mpsshim.patches.cuda.devices import FRAMEWORKS, PATCH, caller, is_cuda, refuse, require_first
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import operands, quirks
+from mpsshim.pytorch.operands import MPS
+from mpsshim.recording import events
 
 _CUDA_OPTIONS = {"fused", "capturable"}
 
 
 def install(edits: Edits) -> None:
-    if environment.torch_is(">=2.5"):  # 2.4 has no autocast on MPS, and ignores CUDA's
+    if quirks.autocast_supports_mps():  # otherwise CUDA's is ignored
         edits.wrap(torch.autocast, "__init__", _autocast)
         for name in ("custom_fwd", "custom_bwd"):
             edits.wrap(torch.amp, name, _device_type_keyword)

@@ -1,24 +1,31 @@
 """Operands on different devices are brought together. Opt-in: it changes what a program means.
 
 Without it: "Expected all tensors to be on the same device", or one of MPS's other wordings.
-Reported in https://github.com/huggingface/sentence-transformers/issues/2800 and for biVI.
+Reported in https://github.com/huggingface/sentence-transformers/issues/2800.
 
 It uses wrappers rather than a `TorchFunctionMode`, which reaches one thread and costs more.
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import environment, events, messages
-from ...edits import Edits
-from ..shared import conversion, functions, kernels, operands, promotion
-from . import copies
-from .repair import PATCH, aligned, is_mixed, place
+from mpsshim.base import mps_errors, versions
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.request import DOUBLES
+from mpsshim.patches.device_align import copies
+from mpsshim.patches.device_align.repair import PATCH, aligned, is_mixed, place
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import backward_engine, internals, kernels, operands, schemas
+from mpsshim.pytorch.backward_engine import Seeds
+from mpsshim.pytorch.internals import NATIVE_FUNCTIONS, OpOverload
+from mpsshim.recording import events
 
-_MIXED = re.compile(messages.MIXED_DEVICES)
+_MIXED = re.compile(mps_errors.MIXED_DEVICES)
 _SEVERAL_TENSORS = r"Tensor(\([^)]*\))?\??\[\]|Tensor\b.*, Tensor\b(?!\(.!\) out$)"
 # Mixing devices is their purpose, or they read only their second tensor's shape.
 _NEVER_ALIGNED = {
@@ -39,19 +46,25 @@ _RECURRENT = [
 
 
 def apply(edits: Edits) -> None:
-    names = functions.op_names(_SEVERAL_TENSORS) - _NEVER_ALIGNED
+    names = schemas.op_names(_SEVERAL_TENSORS) - _NEVER_ALIGNED
     names = frozenset(n for n in names if not n.startswith("_") or n.startswith(_PRIVATE))
-    operators = [(Tensor, name) for name in (*functions.OPERATORS, "__setitem__")]
-    private = [(torch._VF, name) for name in _RECURRENT]
-    for owner, name in (*functions.named(names, internal=True), *operators, *private):
-        edits.wrap(owner, name, _looking_first if name.startswith("_foreach_") else _calling_first)
-    edits.wrap(torch, "block_diag", _calling_first)  # it reaches its op by no name that we can wrap
-    edits.wrap(torch._VF, "_pack_padded_sequence", _pack)
-    edits.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+    operators = [(Tensor, name) for name in (*schemas.OPERATORS, "__setitem__")]
+    private = [(NATIVE_FUNCTIONS, name) for name in _RECURRENT]
+    for owner, name in (*schemas.named(names, internal=True), *operators, *private):
+        edits.wrap(
+            owner,
+            name,
+            _align_before_call if name.startswith("_foreach_") else _retry_on_device_error,
+        )
+    edits.wrap(
+        torch, "block_diag", _retry_on_device_error
+    )  # it reaches its op by no name that we can wrap
+    internals.optional(edits, "private functions", _align_packing)
+    internals.optional(edits, "backward passes", _align_seeds)
     edits.wrap(Tensor, "numpy", _numpy)
     # Wrapping `__getitem__` would make every tensor a sequence, and break `torch.tensor([t, u])`.
-    if environment.mps_available() or torch.version.cuda:
-        backend = "MPS" if environment.mps_available() else "CUDA"
+    if versions.mps_available() or torch.version.cuda:
+        backend = "MPS" if versions.mps_available() else "CUDA"
         kernels.intercept(edits, "aten::index.Tensor", _index, backend=backend)
         kernels.intercept(edits, "aten::_index_put_impl_", _index_put, backend=backend)
     edits.on_undo(copies.clear)
@@ -63,12 +76,12 @@ def probe() -> None:
     torch.testing.assert_close(result.cpu(), stray(torch.ones(1, 2)))
 
 
-def _calling_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Devices are checked before anything is written, so a refused call can be made again."""
+def _retry_on_device_error(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call, and align the operands if it is refused: devices are checked before any write."""
     try:
         result = function(*args, **kwargs)
     except (RuntimeError, TypeError) as error:
-        if not (_MIXED.search(str(error)) or conversion.is_refusal(error)):
+        if not (_MIXED.search(str(error)) or policy.is_refusal(error)):
             raise
         result = _repaired(function, args, kwargs)
         if result is NotImplemented:
@@ -78,8 +91,8 @@ def _calling_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _looking_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Ops on lists may write some tensors before they refuse another."""
+def _align_before_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Align first, for ops on lists, which may write some tensors before they refuse another."""
     columns = [arg for arg in args if isinstance(arg, (list, tuple))]
     if len(columns) < 2:
         return function(*args, **kwargs)
@@ -96,40 +109,46 @@ def _looking_first(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return args[0] if function.__name__.endswith("_") else tuple(result[0] for result in results)
 
 
-def _repaired(function: Any, args: operands.Args, kwargs: operands.Kwargs) -> Any:
+def _repaired(function: Function, args: operands.Args, kwargs: operands.Kwargs) -> Any:
     found = list(operands.tensors((args, kwargs)))
     if not is_mixed(found, scalars=True):
         return NotImplemented
-    strays = [t for t in found if not t.is_mps]
+    off_device = [t for t in found if not t.is_mps]
     written = {id(t) for t in operands.targets(function, args, kwargs)}
-    if all(t.dim() == 0 and t.dtype in conversion.NARROW and id(t) not in written for t in strays):
-        result = promotion.repaired(function, args, kwargs, PATCH)
+    if all(t.dim() == 0 and t.dtype in DOUBLES and id(t) not in written for t in off_device):
+        result = policy.promote(function, args, kwargs, PATCH)
         if result is not NotImplemented:
             return result
     return aligned(function, args, kwargs)
 
 
+def _align_packing(edits: Edits) -> None:
+    edits.wrap(NATIVE_FUNCTIONS, "_pack_padded_sequence", _pack)
+
+
 def _pack(pack: Any, padded: Tensor, lengths: Tensor, /, *rest: Any) -> Any:
-    """Lengths belong on the CPU, wherever the data is."""
+    """Move the lengths to the CPU, where they belong wherever the data is."""
     return pack(padded, lengths if lengths.is_cpu else place(lengths, operands.CPU), *rest)
 
 
-def _run_backward(run: Any, outputs: Any, seeds: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """As in `grad(y, x, grad_outputs=torch.ones(n))`."""
+def _align_seeds(edits: Edits) -> None:
+    backward_engine.adjust_seeds(edits, _seeds_beside)
+
+
+def _seeds_beside(outputs: Sequence[Any], seeds: Seeds) -> Seeds:
+    """Move each first gradient to its output, as in `grad(y, x, grad_outputs=torch.ones(n))`."""
 
     def beside(output: Any, seed: Any) -> Any:
         return place(seed, output.device) if is_mixed((output, seed)) else seed
 
-    if len(outputs) == len(seeds):
-        seeds = tuple(map(beside, outputs, seeds))
-    return run(outputs, seeds, *args, **kwargs)
+    return tuple(map(beside, outputs, seeds)) if len(outputs) == len(seeds) else seeds
 
 
 def _numpy(numpy: Any, t: Tensor, /, **kwargs: Any) -> Any:
     try:
         return numpy(t, **kwargs)
     except TypeError as error:
-        if t.is_meta or not re.search(messages.NUMPY, str(error)):
+        if t.is_meta or not re.search(mps_errors.NUMPY, str(error)):
             raise
     array = numpy(t.cpu(), **kwargs)
     what = f"a tensor on {t.device} was copied to the CPU for NumPy"
@@ -137,8 +156,8 @@ def _numpy(numpy: Any, t: Tensor, /, **kwargs: Any) -> Any:
     return array
 
 
-def _index(op: Any, native: Any, t: Tensor, indices: list[Tensor | None]) -> Tensor:
-    """The indices go to the table, which may be a whole data set, and the result comes back."""
+def _index(op: OpOverload, native: Any, t: Tensor, indices: list[Tensor | None]) -> Any:
+    """Move the indices to the table, which may be a whole data set, and bring the result back."""
     far = [i for i in operands.tensors(indices) if not i.is_cpu and i.device != t.device]
     if not far:
         return native(t, indices)
@@ -146,8 +165,10 @@ def _index(op: Any, native: Any, t: Tensor, indices: list[Tensor | None]) -> Ten
     return place(t, far[0].device, result) if t.is_cpu else result
 
 
-def _index_put(op: Any, native: Any, t: Tensor, indices: Any, values: Tensor, *rest: Any) -> Tensor:
-    """The backward of the above."""
+def _index_put(
+    op: OpOverload, native: Any, t: Tensor, indices: Any, values: Tensor, *rest: Any
+) -> Any:
+    """Move the indices and values to the table; this is the backward of `_index`."""
     if all(i.is_cpu or i.device == t.device for i in operands.tensors(indices)):
         return native(t, indices, values, *rest)
     near = [None if i is None else i.to(t.device) for i in indices]

@@ -1,4 +1,4 @@
-"""Find what the program calls a stray tensor."""
+"""Find what the program calls an off-device tensor."""
 
 import inspect
 import sys
@@ -7,14 +7,16 @@ from types import FrameType
 
 from torch import Tensor, nn
 
-from ... import callsites
+from mpsshim.pytorch import internals
+from mpsshim.recording import callsites
 
 _FRAMES = 4
+_OUR_REFERENCES = 3  # to a snapshot: the frame, our variable, and `getrefcount`'s argument
 
 
 def name_of(t: Tensor) -> tuple[str, str] | None:
     """The tensor's name, and that of what must be moved: its module, or itself."""
-    t = t if t._base is None else t._base
+    t = internals.base_of(t)
     variables = list(_variables())
     for name, value in variables:
         if value is t:
@@ -56,10 +58,15 @@ def _variables() -> Iterator[tuple[str, object]]:
 
 
 def _locals(frame: FrameType) -> list[tuple[str, object]]:
-    """Before Python 3.13, looking leaves a snapshot in the frame that keeps its tensors alive."""
+    """A frame's variables, read without keeping them alive.
+
+    Before Python 3.13, reading them leaves a snapshot in the frame, which would hold every tensor
+    of a training function on the GPU until it returns. The snapshot is emptied unless the program
+    has kept it, as the result of `locals()`.
+    """
     names = frame.f_locals
     items = list(names.items())
     is_snapshot = type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_snapshot and sys.getrefcount(names) <= 3:  # the program has not kept its `locals()`
+    if is_snapshot and sys.getrefcount(names) <= _OUR_REFERENCES:
         names.clear()
     return items

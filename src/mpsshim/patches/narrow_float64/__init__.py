@@ -9,16 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...edits import Edits
-from ..shared import conversion, operands, substitution
-from . import backward, default_dtype, torchscript
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.entry.install import wrap_entry_points
+from mpsshim.dtypes.request import DOUBLES
+from mpsshim.patches.narrow_float64 import backward, default_dtype, torchscript
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals, operands
 
 
 def apply(edits: Edits) -> None:
-    substitution.substitute(edits, conversion.NARROW)
-    backward.install(edits)
-    default_dtype.install(edits)
-    torchscript.install(edits)
+    policy.claim(edits, DOUBLES)
+    wrap_entry_points(edits)
+    internals.optional(edits, "backward passes", backward.install)
+    internals.optional(edits, "TorchScript", torchscript.install)
+    edits.optional("the default dtype", default_dtype.install)
     for owner, name in ((torch, "float_power"), (Tensor, "float_power"), (Tensor, "float_power_")):
         edits.wrap(owner, name, _float_power)
     edits.wrap(torch, "norm", _norm)
@@ -29,8 +34,8 @@ def probe() -> None:
     assert x.double().to("cpu", torch.float64).tolist() == [0.5, 2.0]
 
 
-def _norm(norm: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """On devices that it does not list, `torch.norm` refuses a dtype with its default order."""
+def _norm(norm: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Name the order: with a dtype, `torch.norm` refuses its default on devices that it omits."""
     try:
         return norm(*args, **kwargs)
     except ValueError as error:
@@ -40,19 +45,18 @@ def _norm(norm: Any, /, *args: Any, **kwargs: Any) -> Any:
     return norm(args[0], 2, *args[2:], **kwargs) if args[1:] else norm(*args, **{**kwargs, "p": 2})
 
 
-def _float_power(power: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The one op that computes in float64 whatever it is given."""
-    with torch._C.DisableTorchFunction():
+def _float_power(power: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Convert the operands first: this is the one op that computes in float64 whatever it is given."""
+    with internals.without_torch_function():
         on_mps = any(t.is_mps for t in operands.tensors((args, kwargs)))
     if not on_mps:
         return power(*args, **kwargs)
 
-    def inexact(t: Tensor) -> Tensor:
-        return t.to(torch.complex64 if t.is_complex() else torch.float32)
+    def double(t: Tensor) -> Tensor:
+        return t.to(operands.MPS, torch.complex128 if t.is_complex() else torch.float64)
 
     inputs = {key: value for key, value in kwargs.items() if key != "out"}
-    plain_args, inputs = operands.map_tensors(inexact, (args, inputs))
+    plain_args, inputs = operands.map_tensors(double, (args, inputs))
     result = torch.pow(*plain_args, **inputs)
-    conversion.record("narrow_float64", conversion.WIDE[result.dtype], result, "requested")
     targets = operands.targets(power, args, kwargs)
     return operands.write(targets[0], result) if targets else result

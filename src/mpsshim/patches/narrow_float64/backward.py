@@ -1,98 +1,42 @@
 """Give a float64 CPU tensor its float64 gradient when that gradient arrives on MPS.
 
-Autograd casts in C++, out of the wrappers' reach, so this takes a kernel on `_to_copy`. Such a
-kernel slows every cast, and is installed only once a graph is seen to need it.
+Autograd casts in C++, out of the wrappers' reach, so this takes a kernel on `to`. A kernel on the
+MPS key would slow every cast. This one stands on a key that is switched on only during backward.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...edits import Edits
-from ..shared import conversion, kernels
-from ..shared.conversion import NARROW
+from mpsshim.base import versions
+from mpsshim.dtypes import policy
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import backward_engine, internals, kernels
+from mpsshim.pytorch.operands import CPU
 
-_OP = "aten::_to_copy"
-_FIRST_CALLS = 16  # of graphs of one size; after these, calls 32, 64, 128, ... are looked at
-_MOST_KINDS = 10_000
-_nodes_made = torch._C._autograd._get_sequence_nr
+_KEY = "TESTING_ONLY_GenericMode"  # the one key that torch leaves free for a thread-local mode
 
 
 def install(edits: Edits) -> None:
-    wrapper = functools.partial(_run_backward, _Watch(edits))
-    edits.wrap(torch.autograd, "_engine_run_backward", wrapper)
+    internals.require("Python kernels")
+    kernels.intercept_on_free_key(edits, _KEY, "aten::to.dtype", _cast)
+    backward_engine.run_inside(edits, functools.partial(_key_for, internals.parse_key(_KEY)))
 
 
-class _Watch:
-    """Looking through a graph costs a few percent of a step, so steps that look alike are sampled."""
-
-    def __init__(self, edits: Edits) -> None:
-        self.edits = edits
-        self.armed = False
-        self.seen: dict[int, int] = {}  # how often a step has made this many nodes
-        self.nodes_so_far = 0
-
-    def look(self, roots: Any) -> None:
-        if len(self.seen) > _MOST_KINDS:
-            self.seen.clear()
-        with torch._C.DisableTorchFunction():
-            nodes = [node for root in roots if (node := getattr(root, "grad_fn", None))]
-        if _needs_kernel(nodes):
-            self.arm()
-
-    def arm(self) -> None:
-        if not self.armed:
-            self.armed = True
-            kernels.intercept(self.edits, _OP, _to_copy)
+def _key_for(key: Any, outputs: Sequence[Any]) -> Any:
+    """Switch the key on, unless MPS holds nothing: CPU kernels cast often, and would be slowed."""
+    with internals.without_torch_function():
+        starts_on_mps = any(getattr(output, "is_mps", False) for output in outputs)
+    if starts_on_mps or (versions.mps_available() and torch.mps.current_allocated_memory()):
+        return internals.include_key(key)
+    return None
 
 
-def _run_backward(watch: _Watch, run: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not watch.armed:
-        nodes_so_far = _nodes_made()
-        size, watch.nodes_so_far = nodes_so_far - watch.nodes_so_far, nodes_so_far
-        count = watch.seen[size] = watch.seen.get(size, 0) + 1
-        if count <= _FIRST_CALLS or not count & (count - 1):
-            watch.look(roots)
-    try:
-        return run(roots, *args, **kwargs)
-    except (TypeError, RuntimeError) as error:
-        if conversion.is_refusal(error):
-            watch.arm()  # the graph is spent, but the next one will get through
-        raise
-
-
-def _needs_kernel(stack: list[Any]) -> bool:
-    """Whether, below these nodes, a gradient passes straight from MPS to a float64 tensor."""
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
-        slots = _slots(node)
-        if not slots and hasattr(node, "variable") and node.variable.dtype in NARROW:
-            return True  # torch 2.4 shows only the leaves
-        on_mps = any(slot.device.type == "mps" for slot in slots)
-        for following, index in node.next_functions:
-            if following is None:
-                continue
-            if on_mps and any(slot.dtype in NARROW for slot in _slots(following)[index:][:1]):
-                return True
-            if following not in seen:
-                seen.add(following)
-                stack.append(following)
-    return False
-
-
-def _slots(node: Any) -> list[Any]:
-    """The dtype and device of each gradient that a node takes."""
-    return list(getattr(node, "_input_metadata", ()))
-
-
-def _to_copy(op: Any, native: Any, t: Tensor, /, **kwargs: Any) -> Any:
-    if kwargs.get("dtype") in NARROW and t.is_mps:
-        device = kwargs.get("device")
-        # The engine casts first and checks the device later; it allows that for scalars only.
-        engine_cast = t.dim() == 0 and torch._C._current_graph_task_id() >= 0
-        if engine_cast or (device is not None and device.type == "cpu"):
-            return conversion.to_cpu(t, kwargs["dtype"], "narrow_float64")
-    return native(t, **kwargs)
+def _cast(native: Any, t: Tensor, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    """The engine casts a gradient first and moves it later, which it allows for scalars only."""
+    if dtype in policy.CLAIMED and type(t) is Tensor and t.is_mps and t.dim() == 0:
+        return policy.convert(t, CPU, dtype)
+    return native(t, dtype, *args, **kwargs)

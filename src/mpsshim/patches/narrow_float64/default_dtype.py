@@ -1,7 +1,7 @@
 """Under `set_default_dtype(float64)`, `integers / 2` and the like ask MPS for float64.
 
-Covering that takes a wrapper on every pointwise op, so they are there only while that is the
-default dtype.
+Covering that takes a wrapper on every pointwise op, so they are put on when float64 first becomes
+the default. They then stay, because some programs change the default at every step.
 """
 
 import functools
@@ -9,63 +9,55 @@ from typing import Any
 
 import torch
 
-from ...edits import Edits
-from ..shared import functions, kernels, promotion
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.entry import promotion
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals, kernels, schemas
 
 # They promote integers as pointwise ops do, without the tag.
 _ALSO = {
-    *(
-        "where",
-        "divide",
-        "true_divide",
-        "floor_divide",
-        "multiply",
-        "subtract",
-        "rsub",
-        "polygamma",
-    ),
-    *("isclose", "allclose", "logsumexp", "gradient", "cov", "corrcoef"),
+    *("where", "divide", "true_divide", "floor_divide", "multiply", "subtract", "rsub"),
+    *("polygamma", "isclose", "allclose", "logsumexp", "gradient", "cov", "corrcoef"),
     *("trapezoid", "trapz", "cumulative_trapezoid"),
 }
 
 
 def install(edits: Edits) -> None:
-    active: list[Edits] = []
+    internals.require("Python kernels")
 
-    def update() -> None:
-        wanted = torch.get_default_dtype() is torch.float64
-        if wanted and not active:
-            active.append(Edits(f"{edits.name}.default_dtype"))
-            _wrap_pointwise(active[0])
-        elif not wanted:
-            undo()
+    @functools.cache
+    def cover_promotion() -> None:
+        _wrap_pointwise(edits)
 
-    def undo() -> None:
-        while active:
-            active.pop().undo()
-
-    def set_default(setter: Any, /, *args: Any, **kwargs: Any) -> None:
+    def set_default(setter: Function, /, *args: Any, **kwargs: Any) -> None:
         setter(*args, **kwargs)
-        update()
+        if torch.get_default_dtype() is torch.float64:
+            cover_promotion()
 
-    edits.on_undo(undo)
     edits.wrap(torch, "set_default_dtype", set_default)
     edits.wrap(torch, "set_default_tensor_type", set_default)
-    update()
+    if torch.get_default_dtype() is torch.float64:
+        cover_promotion()
 
 
 def _wrap_pointwise(edits: Edits) -> None:
-    names = frozenset(filter(_promotes, functions.op_names(r"Tensor ")))
-    operators = [(torch.Tensor, name) for name in functions.OPERATORS]
-    for owner, name in (*functions.named(names), *operators):
-        edits.wrap(owner, name, functools.partial(promotion.calling, "narrow_float64"))
+    names = frozenset(filter(_promotes, schemas.op_names(r"Tensor ")))
+    operators = [(torch.Tensor, name) for name in schemas.OPERATORS]
+    for owner, name in (*schemas.named(names), *operators):
+        edits.wrap(
+            owner, name, functools.partial(promotion.call_with_promotion_retry, "narrow_float64")
+        )
     kernels.intercept(edits, "aten::where.Scalar", _where)  # backward formulas call it
 
 
-def _where(op: Any, generic: Any, condition: torch.Tensor, chosen: Any, other: Any) -> Any:
-    if not any(isinstance(number, (float, complex)) for number in (chosen, other)):
+def _where(
+    op: internals.OpOverload, generic: Any, condition: torch.Tensor, chosen: Any, other: Any
+) -> Any:
+    is_inexact = any(isinstance(number, (float, complex)) for number in (chosen, other))
+    if not is_inexact or torch.get_default_dtype() is not torch.float64:
         return generic(condition, chosen, other)
-    return promotion.repaired(torch.where, (condition, chosen, other), {}, "narrow_float64")
+    return policy.promote(torch.where, (condition, chosen, other), {}, "narrow_float64")
 
 
 def _promotes(name: str) -> bool:

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...edits import Edits
-from ..shared import conversion, operands, promotion
-from ..shared.conversion import NARROW
-from ..shared.substitutes import convert
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.entry import promotion
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch.internals import OpOverload
 
 aten = torch.ops.aten
 _PATCH = "narrow_float64"
@@ -28,12 +29,12 @@ _graphs: "weakref.WeakKeyDictionary[Any, tuple[bool, bool]]" = weakref.WeakKeyDi
 
 
 def install(edits: Edits) -> None:
-    for name in ("ScriptFunction", "ScriptMethod"):
-        if hasattr(torch._C, name):
-            edits.wrap(getattr(torch._C, name), "__call__", _call)
+    internals.require("dispatch modes")
+    for kind in internals.SCRIPT_CLASSES:
+        edits.wrap(kind, "__call__", _call)
 
 
-def _call(call: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if script not in _graphs:
         text = str(script.inlined_graph)
         takes_dtype = any(str(a.type) in ("int", "Optional[int]") for a in script.schema.arguments)
@@ -53,21 +54,16 @@ def _involves_mps(script: Any, args: operands.Args, kwargs: operands.Kwargs) -> 
         return True
     if any(t.is_mps for t in operands.tensors(values)):
         return True
-    if not isinstance(script, torch._C.ScriptMethod):
-        return False
-    state = torch._C._jit_debug_module_iterators(script.owner)  # type: ignore[attr-defined]
-    return any(t.is_mps for t in operands.tensors((state["parameters_r"], state["buffers_r"])))
+    return any(t.is_mps for t in internals.state_of_script(script))
 
 
-class _Narrowing(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+class _Narrowing(internals.LightDispatchMode):
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
-        if op is aten._to_copy.default and isinstance(args[0], Tensor):
-            result = convert(args[0], kwargs.get("device"), kwargs.get("dtype"))
+        if op is kernels.resolve("aten::_to_copy") and isinstance(args[0], Tensor):
+            result = policy.convert(args[0], kwargs.get("device"), kwargs.get("dtype"))
             return op(*args, **kwargs) if result is None else result
         if op is aten.copy_.default and isinstance(args[1], Tensor):
             return args[0].copy_(args[1])  # the Python method has a wrapper
@@ -80,17 +76,12 @@ class _Narrowing(TorchDispatchMode):
             asked = torch.get_default_dtype() if first is None else first.dtype
             if first is None and _makes_integers(op, args):
                 asked = None
-        if asked not in NARROW:
-            return promotion.calling(_PATCH, op, *args, **kwargs)
-        if any(arg is asked for arg in args):
-            result = op(*(NARROW[asked] if arg is asked else arg for arg in args), **kwargs)
-        else:
-            result = op(*args, **{**kwargs, "dtype": NARROW[asked]})
-        for t in operands.tensors(result):
-            conversion.record(_PATCH, asked, t, "requested")
-        return result
+        request = None if asked is None else policy.request(asked, named=True)
+        if request is None:
+            return promotion.call_with_promotion_retry(_PATCH, op, *args, **kwargs)
+        return policy.call(op, args, kwargs, request)
 
 
-def _makes_integers(op: Any, args: operands.Args) -> bool:
+def _makes_integers(op: OpOverload, args: operands.Args) -> bool:
     """Whether a factory without a dtype leaves the default dtype aside, as `arange(3)` does."""
     return not op(*args, device=torch.device("meta")).is_floating_point()

@@ -10,26 +10,29 @@ from typing import Any
 
 import torch
 
-from ... import environment, events
-from ...edits import Edits
-from ..shared import cpu_ops
-from . import routines
-from .mode import Verifier
-from .sampling import Sampler
+from mpsshim.base import versions
+from mpsshim.ops import forced_to_cpu
+from mpsshim.patches.verify import routines
+from mpsshim.patches.verify.mode import Verifier
+from mpsshim.patches.verify.sampling import Sampler
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import internals
+from mpsshim.recording import events
 
 
 def unneeded() -> str | None:
-    return None if environment.mps_available() else "no MPS device"
+    return None if versions.mps_available() else "no MPS device"
 
 
 def apply(edits: Edits) -> None:
-    """A dispatch mode belongs to one thread: this one, those started later, and their backward."""
+    """Enter the dispatch mode in this thread, in those started later, and in their backward."""
+    internals.require("dispatch modes", "the precision check", "Python kernels")
     verifier = Verifier(Sampler())
-    verifier.__enter__()
+    verifier.__enter__()  # type: ignore[no-untyped-call]
     edits.on_undo(functools.partial(_stop, verifier))
     edits.wrap(threading.Thread, "_bootstrap_inner", functools.partial(_in_thread, verifier))
-    routines.install(edits, verifier)
-    cpu_ops.install(edits)  # the setting that a finding prints must work with `verify` alone
+    edits.optional("skipping routine work", functools.partial(routines.install, verifier))
+    forced_to_cpu.install(edits)  # the setting that a finding prints must work with `verify` alone
 
 
 def probe() -> None:
@@ -40,14 +43,14 @@ def probe() -> None:
 def _stop(verifier: Verifier) -> None:
     """Other threads keep the mode, which from now on passes every op through."""
     verifier.active = False
-    if torch.utils._python_dispatch._get_current_dispatch_mode() is verifier:
+    if internals.current_mode() is verifier:
         verifier.__exit__(None, None, None)
 
 
 def _in_thread(verifier: Verifier, run: Any, thread: threading.Thread, /) -> None:
-    torch._C._push_on_torch_dispatch_stack(verifier)
+    internals.push_mode(verifier)
     try:
         run(thread)
     finally:
-        if torch.utils._python_dispatch._get_current_dispatch_mode() is verifier:
-            torch._C._pop_torch_dispatch_stack(None)
+        if internals.current_mode() is verifier:
+            internals.pop_mode(None)

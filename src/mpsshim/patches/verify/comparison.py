@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared import conversion, operands
+from mpsshim.dtypes.request import double_of
+from mpsshim.pytorch import operands
+from mpsshim.pytorch.internals import OpOverload, schema_of
 
 # Relative tolerances, by the bytes in a real number.
 _TOLERANCES = {2: 3e-2, 4: 1e-3}
@@ -13,19 +15,23 @@ _TOLERANCES = {2: 3e-2, 4: 1e-3}
 _NOT_UNIQUE = ("svd", "eig", "linalg_qr", "geqrf", "linalg_lu", "ldl", "lstsq", "index_put")
 
 
-def results_of(op: Any, args: operands.Args, kwargs: operands.Kwargs, result: Any) -> list[Tensor]:
+def results_of(
+    op: OpOverload, args: operands.Args, kwargs: operands.Kwargs, result: Any
+) -> list[Tensor]:
     """What a call produced. A forward op's later outputs are indices, which ties make arbitrary,
     or what it saves for backward, which is each backend's own business."""
     produced = operands.targets(op, args, kwargs) or list(operands.tensors(result))
-    several = len(op._schema.returns) > 1 and "backward" not in op._schema.name
+    several = len(schema_of(op).returns) > 1 and "backward" not in schema_of(op).name
     return produced[:1] if several else produced
 
 
-def is_comparable(op: Any) -> bool:
-    return not any(word in op._schema.name for word in _NOT_UNIQUE)
+def is_comparable(op: OpOverload) -> bool:
+    return not any(word in schema_of(op).name for word in _NOT_UNIQUE)
 
 
-def difference(op: Any, actual: Tensor, expected: Tensor, exact: Tensor | None) -> str | None:
+def difference(
+    op: OpOverload, actual: Tensor, expected: Tensor, exact: Tensor | None
+) -> str | None:
     """`exact` is the float64 result. Where the CPU is far from it too, more error is allowed."""
     if actual.shape != expected.shape:
         return f"shape {list(actual.shape)} against {list(expected.shape)}"
@@ -33,7 +39,7 @@ def difference(op: Any, actual: Tensor, expected: Tensor, exact: Tensor | None) 
         wrong = actual != expected
     else:
         tolerance = _TOLERANCES.get(expected.real.element_size(), 1e-3)
-        wide = conversion.widened(expected.dtype)
+        wide = double_of(expected.dtype)
         a, b = actual.to(wide), expected.to(wide)
         size = b.abs().nan_to_num(0, 0, 0)
         if size.numel() and torch.Tag.pointwise not in op.tags:  # sums cancel: use the largest

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from _mpsshim_boot import say
-
-from ... import callsites, environment, events, settings
-from ...reporting import short
-from ..shared import operands
+from mpsshim.base import settings, versions
+from mpsshim.base.stderr import say
+from mpsshim.pytorch import operands
+from mpsshim.pytorch.internals import OpOverload
+from mpsshim.recording import callsites, events
+from mpsshim.recording.formatting import short
 
 _INLINE_ELEMENTS = 20_000  # larger inputs go in a file beside the script
 _SCRIPT = string.Template('''\
@@ -53,7 +54,7 @@ torch.testing.assert_close(on_mps, on_cpu, rtol=1e-3, atol=1e-4)
 class Case(NamedTuple):
     """One call: its inputs, copied to the CPU, and the strides that they had on the device."""
 
-    op: Any
+    op: OpOverload
     args: operands.Args
     kwargs: operands.Kwargs
     strides: list[tuple[int, ...]]
@@ -110,7 +111,7 @@ def _report(case: Case, verdict: str, advice: str) -> None:
 
 def _write_script(case: Case, what: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    stem = f"{case.op._schema.name.partition('::')[2].strip('_')}_{os.urandom(3).hex()}"
+    stem = f"{operands.name_of(case.op).partition('::')[2].strip('_')}_{os.urandom(3).hex()}"
     path, tensors = folder / f"repro_{stem}.py", case.tensors
     if sum(t.numel() for t in tensors) <= _INLINE_ELEMENTS and not any(
         t.is_complex() for t in tensors
@@ -131,11 +132,11 @@ def _write_script(case: Case, what: str, folder: Path) -> Path:
             return f"[{', '.join(map(source, value))}]"
         return "device" if isinstance(value, torch.device) else repr(value)
 
-    simulated = "a simulated MPS device" if environment.is_simulated() else "MPS"
+    simulated = "a simulated MPS device" if versions.is_simulated() else "MPS"
     script = _SCRIPT.substitute(
         what=what,
         torch=torch.__version__,
-        device=f"{simulated}, macOS {environment.macos_version()}",
+        device=f"{simulated}, macOS {versions.macos_version()}",
         load=load,
         op=case.op,
         args=", ".join(map(source, case.args)),

@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..shared import conversion, operands
-from ..shared.gradients import gradients
-from ..shared.operands import CPU, Args, Kwargs
-from . import comparison, findings
-from .sampling import Sampler, can_check
+from mpsshim.dtypes.request import double_of
+from mpsshim.patches.verify import comparison, findings
+from mpsshim.patches.verify.sampling import Sampler, can_check
+from mpsshim.pytorch import kernels, operands
+from mpsshim.pytorch.gradients import gradients
+from mpsshim.pytorch.internals import LightDispatchMode, OpOverload
+from mpsshim.pytorch.operands import CPU, Args, Kwargs
 
 aten = torch.ops.aten
-_ITEM = aten._local_scalar_dense.default
+_ITEM = kernels.resolve("aten::_local_scalar_dense")
 
 
-class Verifier(TorchDispatchMode):
+class Verifier(LightDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, sampler: Sampler) -> None:
@@ -32,14 +33,12 @@ class Verifier(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise `torch.compile` gives up while this mode is on
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if self.active and can_check(op) and not types and self.sampler.wants(op, args):
             found = list(operands.tensors((args, kwargs)))
-            if any(t.is_mps for t in found) and all(map(operands.is_real, found)):
+            if any(t.is_mps for t in found) and all(map(operands.has_values, found)):
                 return self._checked(op, args, kwargs or {})
         result = op(*args, **kwargs) if kwargs else op(*args)
         if op is _ITEM and result != result and not self._nan_found:
@@ -52,7 +51,7 @@ class Verifier(TorchDispatchMode):
         if self._nan_alerts <= 3:
             self.sampler.start_again()
 
-    def _checked(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _checked(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         strides = [t.stride() for t in operands.tensors((args, kwargs))]
         inputs = operands.map_tensors(lambda t: t.detach().to(CPU, copy=True), (args, kwargs))
         result = op(*args, **kwargs)
@@ -66,7 +65,7 @@ class Verifier(TorchDispatchMode):
 
     def _judge(self, case: findings.Case, actual: list[Tensor], expected: list[Tensor]) -> None:
         op, name = case.op, operands.name_of(case.op)
-        if not all(map(operands.is_real, actual)) or len(actual) != len(expected):
+        if not all(map(operands.has_values, actual)) or len(actual) != len(expected):
             return
         if not self._nan_found and comparison.has_nan(actual) and _has_finite_inputs(case):
             self._nan_found = True
@@ -91,11 +90,11 @@ def _has_finite_inputs(case: findings.Case) -> bool:
     )
 
 
-def _on_cpu(op: Any, args: Args, kwargs: Kwargs, wide: bool = False) -> list[Tensor] | None:
+def _on_cpu(op: OpOverload, args: Args, kwargs: Kwargs, wide: bool = False) -> list[Tensor] | None:
     """The op's results from copies of these CPU inputs; None if the CPU cannot run it."""
 
     def widened(dtype: torch.dtype) -> torch.dtype:
-        return conversion.widened(dtype) if wide else dtype
+        return double_of(dtype) if wide else dtype
 
     def prepare(value: Any) -> Any:
         if isinstance(value, torch.dtype):

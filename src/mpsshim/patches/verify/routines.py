@@ -1,21 +1,23 @@
-"""Step aside for work that has become routine, so that a long run regains its pace.
+"""Skip the dispatch mode for calls that have shown no new op pattern.
 
-Even an unchecked op costs a trip through Python. A module's forward, a backward pass and an
+Even an unchecked op costs a call into Python. A module's forward, a backward pass and an
 optimizer's step each repeat the same ops; once one has shown nothing new for a while, it runs
 without the mode. Whatever happens between them is still seen.
 """
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from ...edits import Edits
-from .mode import Verifier
-from .sampling import is_spot_check
+from mpsshim.patches.verify.mode import Verifier
+from mpsshim.patches.verify.sampling import is_spot_check
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import backward_engine, internals
 
 _QUIET_CALLS = 8
 _MOST_ROUTINES = 100_000
@@ -27,23 +29,19 @@ class _History:
     quiet: int = 0  # calls in a row in which no op was checked
 
 
-def install(edits: Edits, verifier: Verifier) -> None:
-    made = [0]
+def install(verifier: Verifier, edits: Edits) -> None:
+    nodes_so_far = 0
 
-    def by_graph_size(*args: Any) -> object:
-        before, made[0] = made[0], torch._C._autograd._get_sequence_nr()
-        return made[0] - before
+    def backward_pass(outputs: object) -> contextlib.AbstractContextManager[None]:
+        """Passes are told apart by the number of nodes made since the last one."""
+        nonlocal nodes_so_far
+        before, nodes_so_far = nodes_so_far, internals.graph_nodes_made()
+        return _routine(verifier, nodes_so_far - before)
 
-    edits.wrap(torch.nn.Module, "_call_impl", functools.partial(_run, verifier, _by_inputs))
-    edits.wrap(
-        torch.autograd, "_engine_run_backward", functools.partial(_run, verifier, by_graph_size)
-    )
+    edits.wrap(*internals.MODULE_CALL, functools.partial(_run, verifier))
+    backward_engine.run_inside(edits, backward_pass)
     # torch wraps each optimizer class's `step` here, so ours goes on afterwards.
-    edits.wrap(
-        torch.optim.Optimizer,
-        "_patch_step_function",
-        functools.partial(_hook_step, edits, verifier, set()),
-    )
+    edits.wrap(*internals.OPTIMIZER_SETUP, functools.partial(_hook_step, edits, verifier, set()))
 
 
 def _hook_step(
@@ -69,30 +67,44 @@ def _by_inputs(owner: Any, *args: Any) -> object:
 def _step(verifier: Verifier, step: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args[1:] or kwargs:  # a closure may do anything
         return step(*args, **kwargs)
-    return _run(verifier, _by_inputs, step, *args)
+    return _run(verifier, step, *args)
 
 
-def _run(verifier: Verifier, identify: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch._C._len_torch_dispatch_stack() != 1 or _get_current_dispatch_mode() is not verifier:
+def _run(verifier: Verifier, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_alone(verifier):
         return function(*args, **kwargs)
+    with _routine(verifier, _by_inputs(*args, *kwargs.values())):
+        return function(*args, **kwargs)
+
+
+def _is_alone(verifier: Verifier) -> bool:
+    return bool(internals.count_modes() == 1 and internals.current_mode() is verifier)
+
+
+@contextlib.contextmanager
+def _routine(verifier: Verifier, key: object) -> Iterator[None]:
+    """Run a block with the mode while it is new or due for a spot check, and otherwise without."""
+    if not _is_alone(verifier):
+        yield
+        return
     sampler = verifier.sampler
     if len(sampler.routines) > _MOST_ROUTINES:  # modules that are made afresh at every step
         sampler.routines.clear()
-    history = sampler.routines.setdefault(identify(*args, *kwargs.values()), _History())
+    history = sampler.routines.setdefault(key, _History())
     history.calls += 1
     if history.quiet < _QUIET_CALLS or sampler.checks_all:
         before = sampler.checks
-        result = function(*args, **kwargs)
+        yield
         history.quiet = history.quiet + 1 if sampler.checks == before else 0
-        return result
-    if is_spot_check(history.calls):
+    elif is_spot_check(history.calls):
         sampler.checks_all = True
         try:
-            return function(*args, **kwargs)
+            yield
         finally:
             sampler.checks_all = False
-    torch._C._pop_torch_dispatch_stack(None)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        torch._C._push_on_torch_dispatch_stack(verifier)
+    else:
+        internals.pop_mode(None)
+        try:
+            yield
+        finally:
+            internals.push_mode(verifier)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared.operands import Args
+from mpsshim.pytorch.internals import OpOverload, schema_of
+from mpsshim.pytorch.operands import Args
 
 FIRST_CALLS = 3  # of each pattern; after these, calls 64, 128, 256, ... are checked
 _MOST_PATTERNS = 100_000
@@ -33,7 +34,7 @@ class Sampler:
         self.checks = 0  # of patterns that were still new
         self.checks_all = False
 
-    def wants(self, op: Any, args: Args) -> bool:
+    def wants(self, op: OpOverload, args: Args) -> bool:
         pattern: list[object] = [id(op)]
         for arg in args:
             if type(arg) is list and arg:
@@ -55,18 +56,19 @@ class Sampler:
 
 
 def is_spot_check(count: int) -> bool:
-    return count >= 64 and not count & (count - 1)
+    is_power_of_two = count.bit_count() == 1
+    return count >= 64 and is_power_of_two
 
 
 @functools.cache
-def can_check(op: Any) -> bool:
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "torchvision"):
+def can_check(op: OpOverload) -> bool:
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "torchvision"):
         return False  # another package's op may have effects that must not happen twice
-    name = op._schema.name.partition("::")[2]
+    name = schema_of(op).name.partition("::")[2]
     return not (
         op.is_view
         or torch.Tag.inplace_view in op.tags
         or torch.Tag.nondeterministic_seeded in op.tags
-        or any(argument.name == "generator" for argument in op._schema.arguments)
+        or any(argument.name == "generator" for argument in schema_of(op).arguments)
         or name.startswith(_UNCHECKABLE + _BACKEND_SPECIFIC)
     )

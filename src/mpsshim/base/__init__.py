@@ -1,0 +1,1 @@
+"""Settings, versions, errors and output. Nothing here imports torch."""

@@ -1,0 +1,128 @@
+"""The registry of environment variables. Parsing, the docs and `mpsshim list` all come from it."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, TypeVar, get_args
+
+from _mpsshim_env import SWITCHES, nearest, warn, warn_of_value
+from _mpsshim_env import read as read
+from _mpsshim_env import switch as switch
+
+Mode = Literal["auto", "on", "off"]
+LogLevel = Literal["quiet", "summary", "verbose"]
+StrictKind = Literal["precision", "cpu", "patches"]
+Choice = TypeVar("Choice", bound=str)
+
+STRICT_KINDS: tuple[StrictKind, ...] = get_args(StrictKind)
+_MODES: tuple[Mode, ...] = get_args(Mode)
+_LOG_LEVELS: tuple[LogLevel, ...] = get_args(LogLevel)
+
+
+class Variable(NamedTuple):
+    name: str
+    values: str
+    meaning: str
+    is_for_users: bool = True
+
+
+VARIABLES = (
+    Variable(
+        "MPSSHIM",
+        "1, 0",
+        "1 activates at start-up; 0 keeps everything off, even after `import mpsshim` or `enable()`",
+    ),
+    Variable(
+        "MPSSHIM_STRICT",
+        "precision, cpu, patches; 1 for all",
+        "raise `StrictError` on damaged values, on a CPU fallback that you did not ask for, "
+        "or when a patch fails; comma-separated",
+    ),
+    Variable("MPSSHIM_LOG", "quiet, summary (default), verbose", "what goes to stderr"),
+    Variable("MPSSHIM_REPORT", "a path", "write the report there as JSON at exit"),
+    Variable(
+        "MPSSHIM_CPU_OPS",
+        "op names",
+        "comma-separated ops to run on the CPU although MPS has a kernel; needs `missing_ops` or `verify`",
+    ),
+    Variable(
+        "MPSSHIM_SIMULATE", "1, 0", "provide a simulated `mps` device; independent of MPSSHIM"
+    ),
+    Variable(
+        "MPSSHIM_SIMULATE_MACOS",
+        "a version",
+        "the macOS version that the simulator imitates; default: the newest",
+    ),
+    Variable("MPSSHIM_VERIFY_DIR", "a folder", "where `verify` writes its reproductions"),
+    Variable(
+        "MPSSHIM_PARENT", "", "tells child processes who reports for them", is_for_users=False
+    ),
+)
+
+
+def variable_of(patch: str) -> str:
+    return f"MPSSHIM_{patch.upper()}"
+
+
+def all_off() -> bool:
+    return switch("MPSSHIM") is False
+
+
+def mode(patch: str) -> Mode | None:
+    """`auto`, `on` or `off`; None if the patch's variable is unset."""
+    return _choice(variable_of(patch), _MODES, on="on", off="off")
+
+
+def log_level() -> LogLevel:
+    level = _choice("MPSSHIM_LOG", _LOG_LEVELS, on="verbose", off="quiet")
+    return level or "summary"
+
+
+def strict(kind: StrictKind) -> bool:
+    """Whether `MPSSHIM_STRICT` forbids this kind of event."""
+    kinds: set[str] = set()
+    for word in map(str.lower, words("MPSSHIM_STRICT")):
+        if word in STRICT_KINDS:
+            kinds.add(word)
+        elif word == "all" or SWITCHES.get(word):
+            kinds.update(STRICT_KINDS)
+        elif word not in SWITCHES:
+            warn_of_value("MPSSHIM_STRICT", word, (*STRICT_KINDS, "1", "0"))
+    return kind in kinds
+
+
+def words(name: str) -> list[str]:
+    """The items of a list-valued variable."""
+    return re.findall(r"[^\s,;'\"]+", read(name))
+
+
+def path(name: str) -> str | None:
+    value = read(name)
+    return os.path.abspath(os.path.expanduser(value)) if value else None
+
+
+def check(patches: Iterable[str]) -> None:
+    """Warn now of every name or value that is not understood, rather than at its first use."""
+    known = {variable.name for variable in VARIABLES}
+    for patch in patches:
+        known.add(variable_of(patch))
+        mode(patch)
+    for name in sorted(os.environ):
+        if name.upper().startswith("MPSSHIM_") and name not in known and read(name):
+            warn(
+                f"{name} is no setting and is ignored; did you mean {nearest(name.upper(), known)}?"
+            )
+    log_level()
+    strict("patches")
+
+
+def _choice(name: str, choices: tuple[Choice, ...], on: Choice, off: Choice) -> Choice | None:
+    """One of the choices, in any case. `1` and `0`, and their synonyms, mean `on` and `off`."""
+    value = read(name).lower()
+    if value in SWITCHES:
+        return on if SWITCHES[value] else off
+    if value in choices:
+        return choices[choices.index(value)]
+    if value:
+        warn_of_value(name, read(name), choices)
+    return None

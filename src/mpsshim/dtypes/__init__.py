@@ -1,0 +1,1 @@
+"""What happens to a dtype that MPS lacks. `policy.py` decides."""

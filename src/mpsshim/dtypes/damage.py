@@ -1,0 +1,114 @@
+"""Cast to a narrower dtype, and say so if that destroys values rather than rounding them."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.base import settings, versions
+from mpsshim.base.exceptions import PrecisionWarning, StrictError
+from mpsshim.patching import warning_frames
+from mpsshim.pytorch import internals
+from mpsshim.pytorch.internals import plain_to, without_dispatch_modes, without_torch_function
+from mpsshim.pytorch.operands import has_values
+from mpsshim.recording import callsites
+
+EXACT_INTEGERS = 2**24  # float32 has every whole number up to here
+_LARGEST_ID = 2.0**63  # floats above this are all whole, and no ids or timestamps
+_AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
+_warned: set[tuple[callsites.Site, callsites.Site]] = set()
+
+
+def checked_cast(t: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
+    """`t.to(dtype)`, with a PrecisionWarning if values are damaged."""
+    if t.dtype not in _AT_RISK or not has_values(t) or internals.is_tracing():
+        return plain_to(t, dtype)
+    if internals.is_observed() or t.requires_grad or type(t) is not Tensor:
+        with without_dispatch_modes(), without_torch_function(), torch.no_grad():
+            _check(t.detach(), dtype, name)
+        return plain_to(t, dtype)
+    return _check(t, dtype, name)
+
+
+def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
+    is_common = t.dtype is torch.float64 and dtype is torch.float32 and t.is_cpu
+    cast = _cast_if_harmless(t) if is_common else None
+    if cast is not None:
+        return cast
+    cast = plain_to(t, dtype)
+    if t.numel() == 0 or (not (t.is_floating_point() or cast.is_complex()) and _is_small(cast)):
+        return cast
+    sites, strict = callsites.locate(), settings.strict("precision")
+    if (strict or sites not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
+        (file, line), user = sites
+        called = f" (called from {user[0]}:{user[1]})" if user != sites[0] else ""
+        message = (
+            f"{file}:{line}{called}: narrowing {f'{name} ' if name else ''}to "
+            f"{str(dtype).removeprefix('torch.')} {problem}. Rescale or centre the data first, "
+            "or compute under @mpsshim.float64_on_cpu"
+        )
+        if strict:
+            raise StrictError(f"MPSSHIM_STRICT=precision: {message}")
+        warning_frames.warn_at(callsites.frames()[0], message, PrecisionWarning)
+        _warned.add(sites)
+    return cast
+
+
+def _cast_if_harmless(t: Tensor) -> Tensor | None:
+    """The common case. NumPy reads the processor's overflow and underflow flags as it casts,
+    which saves the passes that torch would need."""
+    numpy: Any = _numpy()
+    if numpy is None or t.is_neg():
+        return None
+    try:
+        # `t.numpy()` would stop the user's tensor from being resized ever after.
+        array = numpy.from_dlpack(t) if t.untyped_storage().resizable() else t.numpy()
+        with numpy.errstate(over="raise", under="raise", invalid="ignore"):
+            array = array.astype(numpy.float32)
+    except (FloatingPointError, BufferError, RuntimeError, TypeError):
+        return None
+    cast = torch.from_numpy(array)
+    return cast if numpy.vdot(array, array) < EXACT_INTEGERS**2 or _is_small(cast) else None
+
+
+@functools.cache
+def _numpy() -> Any:
+    """If torch found it, and it is new enough to report the flags."""
+    numpy = sys.modules.get("numpy")
+    return numpy if numpy and versions.matches(numpy.__version__, ">=1.24") else None
+
+
+def _is_small(cast: Tensor) -> bool:
+    low, high = torch.aminmax(cast)
+    return low.item() > -EXACT_INTEGERS and high.item() < EXACT_INTEGERS
+
+
+def _damage(wide: Tensor, narrow: Tensor) -> str | None:
+    if narrow.is_complex():
+        narrow = torch.view_as_real(narrow.resolve_conj())
+        wide = torch.view_as_real(wide.resolve_conj().to(torch.complex128))
+    for lost, outcome in (
+        (wide.isfinite() & narrow.isinf(), "infinity"),
+        ((wide != 0) & (narrow == 0), "zero"),
+    ):
+        if lost.any():
+            return f"turns {wide[lost][0].item()!r} into {outcome}"
+    large = (narrow.abs() >= EXACT_INTEGERS) & (narrow.abs() <= _LARGEST_ID)
+    values = wide[large].unique()
+    whole = values[values == values.round()]
+    if (collides := _collides_with_next(whole, narrow.dtype)).any():
+        first = int(collides.nonzero()[0])
+        return f"makes the whole numbers {int(whole[first])} and {int(whole[first + 1])} equal"
+    # Warn only if most values collide, as timestamps do: a few large ones collide by chance.
+    seconds = values.floor().unique()
+    if (collides := _collides_with_next(seconds, narrow.dtype)).sum() * 2 > len(collides):
+        first = int(collides.nonzero()[0])
+        return f"makes values near {int(seconds[first])} and {int(seconds[first + 1])} equal"
+    return None
+
+
+def _collides_with_next(ascending: Tensor, dtype: torch.dtype) -> Tensor:
+    """Which values become equal to the next."""
+    return ascending[1:].to(dtype) == ascending[:-1].to(dtype)

@@ -1,0 +1,150 @@
+"""Wrap every function that takes a `dtype`: factories, reductions, softmax.
+
+They call first and ask the policy on failure, so that what MPS accepts is never touched.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary
+
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.policy import CLAIMED
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import schemas
+from mpsshim.pytorch.internals import without_torch_function
+from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs, names_mps, tensors
+
+# `to` has a wrapper of its own, and a view's dtype reinterprets bytes.
+NOT_SUBSTITUTED = {"to", "view", "view_copy"}
+# The functions that make a tensor of given data, and what each calls that argument.
+_FROM_DATA = {"tensor": "data", "as_tensor": "data", "asarray": "obj", "new_tensor": "data"}
+_PYTHON_DTYPES: dict[Any, torch.dtype] = {float: torch.float64, complex: torch.complex128}
+
+
+def install(edits: Edits) -> None:
+    for owner, name in schemas.taking("dtype"):
+        if name not in NOT_SUBSTITUTED:
+            edits.wrap(owner, name, _call_with_any_dtype)
+
+
+def _call_with_any_dtype(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if ("dtype" in kwargs or "device" in kwargs) and _is_bound_to_fail(function, args, kwargs):
+        result = _ask_policy(function, args, kwargs)
+        if result is not None:
+            return result
+    try:
+        result = function(*args, **kwargs)
+    except (TypeError, RuntimeError) as error:
+        if not policy.is_refusal(error):
+            raise
+    else:  # complex128, and anything while compiling, is allocated without complaint
+        if not isinstance(result, Tensor):
+            return result
+        if has_torch_function_unary(result):
+            with without_torch_function():
+                if result.dtype not in CLAIMED or not result.is_mps:
+                    return result
+        elif result.dtype not in CLAIMED or not result.is_mps:
+            return result
+    result = _ask_policy(function, args, kwargs)
+    if result is None:  # not ours to repair: repeat the call so that torch raises its own error
+        return function(*args, **kwargs)
+    return result
+
+
+def _is_bound_to_fail(function: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the arguments plainly ask MPS for a dtype that it lacks.
+
+    An exception costs more than this look, and torch 2.14 does not always raise one.
+    """
+    dtype, device = kwargs.get("dtype"), kwargs.get("device")
+    data = args[0] if args else None
+    with without_torch_function():
+        if dtype is None and device is not None and isinstance(data, Tensor):
+            dtype = data.dtype
+        elif dtype is None and device is not None and type(data).__name__ == "ndarray":
+            dtype = torch.float64 if args[0].dtype.char == "d" else None
+        if type(dtype) is not torch.dtype or dtype not in CLAIMED:
+            return False
+        from_mps = isinstance(data, Tensor) and data.is_mps
+    return names_mps(device) or (from_mps and not _ignores_operands_device(function.__name__))
+
+
+def _ask_policy(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """The result of a call that asks MPS for a dtype that it lacks; None if it does not."""
+    name, device = function.__name__, torch.device(kwargs.get("device") or MPS)
+    if name in _FROM_DATA:
+        return _convert_data(function, args, kwargs, device)
+    explicit = _explicit_dtype(args, kwargs)
+    copies_dtype = explicit is None and _is_like_its_operand(name)
+    dtype = explicit or _implied_dtype(name, args, kwargs)
+    asked = None if dtype is None else policy.request(dtype, named=not copies_dtype)
+    if asked is None or device.type != "mps":
+        return None
+    if _makes_values_from_scalars(name) and kwargs.get("out") is None:
+        plain = {**kwargs, "dtype": dtype, "device": CPU, "requires_grad": False}
+        return _as_leaf(policy.convert(function(*args, **plain), device, dtype), kwargs)
+    return policy.call(function, args, kwargs, asked)
+
+
+def _convert_data(function: Function, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
+    """Make the tensor in full precision first, so that the policy sees its true values."""
+    name, explicit = function.__name__, _explicit_dtype(args, kwargs)
+    data = _data_argument(name, args, kwargs)
+    dtype = explicit or (args[0].dtype if name == "new_tensor" else None)
+    plain = {key: value for key, value in kwargs.items() if key != "requires_grad"}
+    if isinstance(data, Tensor):
+        source = function(*args, **{**plain, "dtype": data.dtype, "device": data.device})
+    else:
+        source = function(*args, **{**plain, "dtype": dtype, "device": CPU})
+    takes_default = dtype is None and not hasattr(data, "dtype")
+    named = explicit is not None or (takes_default and torch.get_default_dtype() in CLAIMED)
+    return _as_leaf(policy.convert(source, device, dtype, named=named), kwargs)
+
+
+def _as_leaf(result: Tensor | None, kwargs: Kwargs) -> Tensor | None:
+    return result.requires_grad_() if result is not None and kwargs.get("requires_grad") else result
+
+
+def _data_argument(name: str, args: Args, kwargs: Kwargs) -> Any:
+    position = 1 if name == "new_tensor" else 0
+    return args[position] if position < len(args) else kwargs.get(_FROM_DATA[name])
+
+
+def _explicit_dtype(args: Args, kwargs: Kwargs) -> torch.dtype | None:
+    dtype = kwargs.get("dtype") or next((a for a in args if type(a) is torch.dtype), None)
+    return _PYTHON_DTYPES.get(dtype, dtype)
+
+
+def _implied_dtype(name: str, args: Args, kwargs: Kwargs) -> torch.dtype | None:
+    """The dtype of a factory that is given none; None for other functions."""
+    if _is_like_its_operand(name):
+        return next(tensors((args, kwargs))).dtype
+    if not _is_factory(name):
+        return None
+    default = torch.get_default_dtype()
+    has_complex = any(isinstance(value, complex) for value in (*args, *kwargs.values()))
+    return torch.promote_types(default, torch.complex64) if has_complex else default
+
+
+def _is_factory(name: str) -> bool:
+    return name in schemas.op_names(r" device[=,)]")
+
+
+def _is_like_its_operand(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
+
+
+@functools.cache
+def _ignores_operands_device(name: str) -> bool:
+    """Whether a tensor argument is only a size or a value, as in `zeros(n)`."""
+    return _is_factory(name) and not _is_like_its_operand(name)
+
+
+def _makes_values_from_scalars(name: str) -> bool:
+    """`arange`, `linspace`, `scalar_tensor` and the like, which float32 would compute badly."""
+    return _is_factory(name) and name in schemas.op_names(r"Scalar (end|s)\b")

@@ -1,0 +1,17 @@
+"""Put wrappers on every call by which a dtype can reach MPS.
+
+`narrow_float64` and `kernel_limits` each claim their dtypes, and share one set of wrappers.
+"""
+
+from mpsshim.dtypes.entry import checkpoints, factories, methods
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.shared_edits import shared
+from mpsshim.pytorch import internals
+
+
+@shared
+def wrap_entry_points(edits: Edits) -> None:
+    methods.install(edits)
+    factories.install(edits)
+    internals.optional(edits, "checkpoints", checkpoints.install)
+    internals.optional(edits, "the precision check")

@@ -1,0 +1,119 @@
+"""Wrap `to`, `type` and `copy_` and their kin: ask the policy about dtypes that MPS lacks.
+
+They look before they call: torch 2.14 raises nothing where a copy to float64 fails. A call that
+`__torch_function__` will take is passed on, and is seen again when that handler makes it.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary, has_torch_function_variadic
+
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.entry import tensor_type
+from mpsshim.dtypes.policy import CLAIMED
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.patching.shared_edits import shared
+from mpsshim.pytorch import arguments, internals
+from mpsshim.pytorch.operands import Args, Kwargs
+
+CopyMethod = Literal["to", "copy_"]
+CopyHook = Callable[[CopyMethod, Tensor, Args, Kwargs], tuple[Args, Kwargs]]
+
+_Dtype = torch.dtype
+_copy_hooks: dict[str, CopyHook] = {}
+
+
+@shared
+def install(edits: Edits) -> None:
+    internals.require("conversions")
+    edits.wrap(Tensor, "to", _to)
+    edits.wrap(Tensor, "type_as", _type_as)
+    edits.wrap(Tensor, "copy_", _copy)
+    edits.wrap(Tensor, "__setitem__", _setitem)
+    edits.wrap(Tensor, "double", _cast_to(torch.float64))
+    edits.wrap(Tensor, "cdouble", _cast_to(torch.complex128))
+    tensor_type.install(edits)
+
+
+def adjust_copies(edits: Edits, hook: CopyHook) -> None:
+    """Let a patch change the arguments of a `to` or `copy_` that may be non-blocking."""
+    install(edits)
+    edits.put(_copy_hooks, edits.name, hook)
+
+
+def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if has_torch_function_unary(t):
+        return to(t, *args, **kwargs)
+    if t.dtype not in CLAIMED:
+        # Fast path: skip parsing unless an argument may be such a dtype, or `non_blocking=True`.
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(value)
+            if kind is _Dtype:
+                if value in CLAIMED:
+                    break
+            elif kind is not str and (value is True or kind is type or isinstance(value, Tensor)):
+                break
+        else:
+            return to(t, *args, **kwargs)
+    asked = arguments.parse_to(args, kwargs)
+    if asked is not None:  # otherwise torch says below what is wrong with the arguments
+        result = policy.convert(t, asked.device, asked.dtype, named=asked.named, **asked.options)
+        if result is not None:
+            return result
+    args, kwargs = _adjusted("to", t, args, kwargs)
+    return to(t, *args, **kwargs)
+
+
+def _cast_to(dtype: torch.dtype) -> Function:
+    def cast(original: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if args or has_torch_function_unary(t) or not t.is_mps:
+            return original(t, *args, **kwargs)
+        result = policy.convert(t, None, dtype, **kwargs)
+        return original(t, **kwargs) if result is None else result
+
+    return cast
+
+
+def _type_as(type_as: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    other: Any = args[0] if args else kwargs.get("other")
+    if _differ_in_dtype(t, other):
+        result = policy.convert(t, other.device, other.dtype, named=False)
+        if result is not None:
+            return result
+    return type_as(t, *args, **kwargs)
+
+
+def _copy(copy: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    source: Any = args[0] if args else kwargs.get("other", kwargs.get("src"))
+    if _differ_in_dtype(target, source):
+        ready = policy.ready_to_copy(source, target)
+        if ready is not None:
+            return copy(target, ready)
+    if (kwargs or len(args) > 1) and not has_torch_function_variadic(target, source):
+        args, kwargs = _adjusted("copy_", target, args, kwargs)
+    return copy(target, *args, **kwargs)
+
+
+def _setitem(
+    setitem: Callable[[Tensor, Any, Any], None], target: Tensor, index: Any, value: Any, /
+) -> None:
+    ready = policy.ready_to_copy(value, target) if _differ_in_dtype(target, value) else None
+    return setitem(target, index, value if ready is None else ready)
+
+
+def _differ_in_dtype(t: Tensor, other: object) -> bool:
+    return (
+        isinstance(other, Tensor)
+        and not has_torch_function_variadic(t, other)
+        and t.dtype is not other.dtype
+    )
+
+
+def _adjusted(method: CopyMethod, t: Tensor, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    for hook in list(_copy_hooks.values()):
+        args, kwargs = hook(method, t, args, kwargs)
+    return args, kwargs

@@ -1,0 +1,143 @@
+"""The one place that decides what becomes of a dtype that MPS lacks.
+
+Entry points and patches parse their arguments and ask here. A patch that passes its own name is
+served even when no patch has claimed the dtype, so that it works alone.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from mpsshim.base import mps_errors, settings
+from mpsshim.dtypes import narrowing
+from mpsshim.dtypes.damage import checked_cast
+from mpsshim.dtypes.request import DOUBLES, Request
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import operands
+from mpsshim.pytorch.internals import plain_to
+from mpsshim.pytorch.operands import CPU, Args, Kwargs
+from mpsshim.recording import events
+
+_REFUSAL = re.compile(f"{mps_errors.FLOAT64}|{mps_errors.UNSUPPORTED_DTYPE}")
+
+CLAIMED: dict[torch.dtype, str] = {}  # the dtypes that are being handled, and by which patch
+
+
+class DtypePolicy(Protocol):
+    """What a dtype that MPS lacks can become. A module serves as one."""
+
+    def to_mps(self, t: Tensor, request: Request, **options: Any) -> Tensor: ...
+
+    def call(self, function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any: ...
+
+    def promote(self, function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any: ...
+
+
+def claim(edits: Edits, dtypes: Iterable[torch.dtype]) -> None:
+    """Have these dtypes handled, in the name of a patch, wherever they reach MPS."""
+    for dtype in dtypes:
+        edits.put(CLAIMED, dtype, edits.name)
+
+
+def request(
+    dtype: torch.dtype, named: bool, patch: str | None = None, name: str | None = None
+) -> Request | None:
+    """A request for this dtype on MPS; None if MPS has the dtype, or no patch handles it."""
+    if patch is None or dtype not in DOUBLES:
+        patch = CLAIMED.get(dtype)
+    return None if patch is None else Request(dtype, named, patch, name)
+
+
+def policy_for(asked: Request) -> DtypePolicy:
+    return narrowing
+
+
+def convert(
+    t: Tensor,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    *,
+    named: bool | None = None,
+    patch: str | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> Tensor | None:
+    """`t.to(device, dtype)` where MPS would refuse it; None where torch needs no help.
+
+    A `dtype` counts as named by the code, unless `named` says that it was taken from a tensor.
+    """
+    target = (device or t.device).type
+    asked = request(dtype or t.dtype, dtype is not None if named is None else named, patch, name)
+    if asked is None:
+        if target == "mps" and t.requires_grad and request(t.dtype, False, patch):
+            cast = plain_to(t, dtype)  # in one step, backward would widen on the GPU
+            return plain_to(cast, device, **options)
+    elif target == "mps":
+        return policy_for(asked).to_mps(t, asked, **options)
+    elif target == "cpu" and t.is_mps:
+        return _to_cpu(t, asked, **options)
+    return None
+
+
+def move(t: Tensor, device: torch.device, patch: str, name: str | None = None) -> Tensor:
+    """`t.to(device)`, for a patch that moves a tensor of any dtype."""
+    moved = convert(t, device, None, patch=patch, name=name)
+    return plain_to(t, device) if moved is None else moved
+
+
+def call(function: Function, args: Args, kwargs: Kwargs, asked: Request) -> Any:
+    """Make a call that would give a result on MPS in the requested dtype."""
+    return policy_for(asked).call(function, args, kwargs, asked)
+
+
+def promote(function: Function, args: Args, kwargs: Kwargs, patch: str) -> Any:
+    """Make a call that MPS refused because its operands promote to float64.
+
+    Returns NotImplemented if promotion is not the cause.
+    """
+    found = list(operands.tensors((args, kwargs)))
+    by_default_dtype = torch.get_default_dtype() in DOUBLES
+    by_scalar = any(t.dtype in DOUBLES and t.dim() == 0 for t in found)
+    if not ((by_default_dtype or by_scalar) and any(t.is_mps for t in found)):
+        return NotImplemented
+    asked = Request(torch.float64, by_default_dtype, patch)
+    return policy_for(asked).promote(function, args, kwargs, asked)
+
+
+def ready_to_copy(source: Tensor, target: Tensor) -> Tensor | None:
+    """The source in a form that can be copied into the target; None if it is fine as it is."""
+    if source.is_mps and target.is_cpu:
+        return convert(source, CPU, target.dtype)
+    is_upload = target.is_mps and source.is_cpu and source.dtype in CLAIMED
+    if is_upload and target.dtype is narrowing.stand_in(source.dtype):
+        return checked_cast(source, target.dtype)
+    return None
+
+
+def dtype_on_mps(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that a tensor of this dtype has once it is on MPS."""
+    is_narrowed = dtype in DOUBLES and policy_for(Request(dtype, False, "")) is narrowing
+    return narrowing.stand_in(dtype) if is_narrowed else dtype
+
+
+def refuse_damage(t: Tensor, asked: Request) -> None:
+    """Raise now the `StrictError` that converting `t` would raise."""
+    if settings.strict("precision") and policy_for(asked) is narrowing:
+        checked_cast(t.detach(), narrowing.stand_in(asked.dtype), asked.name)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether this is MPS saying that it lacks a dtype."""
+    return type(error) in (TypeError, RuntimeError) and bool(_REFUSAL.search(str(error)))
+
+
+def _to_cpu(t: Tensor, asked: Request, **options: Any) -> Tensor:
+    """`t.to("cpu", dtype)`. A Mac casts on the GPU, and fails or writes nothing; so cast after."""
+    result = plain_to(plain_to(t, CPU), asked.dtype, **options)
+    what = f"cast to {asked.dtype} after the copy to the CPU".replace("torch.", "")
+    events.record(asked.patch, "workaround", what, nbytes=operands.nbytes(result), name=asked.name)
+    return result

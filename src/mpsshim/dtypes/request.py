@@ -1,0 +1,31 @@
+"""One request for a dtype that MPS lacks, and the one rule for where it came from."""
+
+from typing import NamedTuple
+
+import torch
+
+from mpsshim.recording.events import Origin
+
+# The dtypes that have more precision than MPS offers.
+DOUBLES = frozenset((torch.float64, torch.complex128))
+
+
+class Request(NamedTuple):
+    """`named` is true when the code chose the dtype: by `dtype=`, `.double()` or the default
+    dtype. It is false when the dtype was taken from a tensor or an array."""
+
+    dtype: torch.dtype
+    named: bool
+    patch: str  # the patch that answers for it in the report
+    name: str | None = None  # of the parameter or buffer
+
+    @property
+    def origin(self) -> Origin:
+        return "requested" if self.named else "data"
+
+
+def double_of(dtype: torch.dtype) -> torch.dtype:
+    """float64 or complex128 for any floating or complex dtype; others as they are."""
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype

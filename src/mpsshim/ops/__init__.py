@@ -1,0 +1,1 @@
+"""Ways to run an op that MPS lacks, refuses or gets wrong."""

@@ -1,0 +1,127 @@
+"""One row a known fault: the op, the condition, the versions, the report and the remedy."""
+
+import dataclasses
+import functools
+import pkgutil
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mpsshim.base import mps_errors, versions
+from mpsshim.ops import cpu_fallback
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import kernels, operands
+from mpsshim.pytorch.internals import Key, OpOverload
+from mpsshim.pytorch.operands import Args, Kwargs
+from mpsshim.recording import events
+
+
+@dataclasses.dataclass
+class Call:
+    """One call of an op or function. `native` is what would have run."""
+
+    function: Any
+    native: Any
+    args: Args
+    kwargs: Kwargs
+
+    @functools.cached_property
+    def named(self) -> Kwargs:
+        """An op's arguments by name."""
+        return operands.bind(self.function, self.args, self.kwargs)
+
+    def deliver(self, result: Any) -> Any:
+        """Return a result as the op would, in its `out=` tensor if it has one."""
+        outputs = operands.outputs(self.function, self.args, self.kwargs)
+        return operands.write(outputs[0], result) if outputs else result
+
+
+@dataclasses.dataclass(frozen=True)
+class Workaround:
+    """`ops` are taken in the dispatcher, and `functions` (paths under `torch`) in Python, which is
+    cheaper but misses backward. With no `when`, a function is called and its refusal awaited.
+    With no `remedy`, the call runs on the CPU. A row that is `only_when_forced` costs too much
+    for the default, and applies only when its patch is `on`.
+    """
+
+    fault: str
+    link: str = ""
+    ops: str = ""
+    functions: str = ""
+    when: Callable[[Call], bool] | None = None
+    remedy: Callable[[Call], Any] | None = None
+    torch: str = ""
+    only_when_forced: bool = False
+    macos_from: tuple[int, int] | None = None
+    macos_below: tuple[int, int] | None = None
+
+    def is_needed(self) -> bool:
+        return (
+            not self.only_when_forced
+            and versions.torch_is(self.torch)
+            and (self.macos_from is None or versions.macos_at_least(*self.macos_from))
+            and (self.macos_below is None or not versions.macos_at_least(*self.macos_below))
+        )
+
+
+def install(edits: Edits, rows: Iterable[Workaround]) -> None:
+    for row in rows:
+        if not (edits.forced or row.is_needed()):
+            continue
+        for name in overloads_of(row.ops):
+            kernels.intercept(edits, name, functools.partial(_kernel, row, edits.name), rank=1)
+        for path in row.functions.split():
+            owner, _, name = f"torch.{path}".rpartition(".")
+            wrapper = _check_before_call if row.when else _retry_on_refusal
+            edits.wrap(
+                pkgutil.resolve_name(owner), name, functools.partial(wrapper, row, edits.name)
+            )
+
+
+def overloads_of(ops: str) -> list[str]:
+    """Of each op, the overloads with a kernel of their own or, failing that, the generic one."""
+    found = []
+    for op in ops.split():
+        names = kernels.overloads(f"aten::{op}")
+        own = [n for n in names if kernels.has_kernel(n, Key.CPU)]
+        found += own or [n for n in names if not n.endswith(".out")]
+    return found
+
+
+def _kernel(
+    row: Workaround, patch: str, op: OpOverload, native: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    call = Call(op, native, args, kwargs)
+    if row.when is None or row.when(call):
+        return _remedy(row, patch, call)
+    if native is None:
+        return cpu_fallback.on_cpu(op, args, kwargs, patch, "no MPS kernel")
+    return native(*args, **kwargs)
+
+
+def _check_before_call(
+    row: Workaround, patch: str, function: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    call = Call(function, function, args, kwargs)
+    return _remedy(row, patch, call) if row.when and row.when(call) else function(*args, **kwargs)
+
+
+def _retry_on_refusal(
+    row: Workaround, patch: str, function: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        if not re.search(mps_errors.REFUSED_INPUT, str(error)):
+            raise
+    return _remedy(row, patch, Call(function, function, args, kwargs))
+
+
+def _remedy(row: Workaround, patch: str, call: Call) -> Any:
+    if row.remedy is None or call.native is None:
+        return cpu_fallback.on_cpu(call.function, call.args, call.kwargs, patch, row.fault)
+    result = row.remedy(call)
+    what = f"{operands.name_of(call.function)} worked around ({row.fault})"
+    events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
+    return result

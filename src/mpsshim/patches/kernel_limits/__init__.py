@@ -1,0 +1,170 @@
+"""Ops whose MPS kernel refuses some inputs, so that PYTORCH_ENABLE_MPS_FALLBACK does not help.
+
+The version ranges were read from torch's macOS wheels.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mpsshim.dtypes import policy
+from mpsshim.dtypes.entry.install import wrap_entry_points
+from mpsshim.ops import decompositions, pooling, workarounds
+from mpsshim.ops.workarounds import Call, Workaround
+from mpsshim.patches.kernel_limits import convolutions, derivatives
+from mpsshim.patches.kernel_limits.convolutions import MAX_OUTPUT_SIDE, Convolution
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import quirks
+
+_ISSUES = "https://github.com/pytorch/pytorch/issues"
+_CONVOLUTIONS = "convolution _convolution convolution_backward"
+
+
+def _opposed(call: Call) -> bool:
+    changes = [out - n for n, out in pooling.sides(call.named)]
+    return min(changes) < 0 < max(changes)
+
+
+def _uneven(call: Call) -> bool:
+    sides = pooling.sides(call.named)
+    valid = call.named["self"].dim() in (3, 4) and all(n > 0 and out > 0 for n, out in sides)
+    return valid and (_opposed(call) or any(n % out and out % n for n, out in sides))
+
+
+def _pool(call: Call) -> Any:
+    named = call.named
+    if "output_size" in named:
+        return call.deliver(pooling.adaptive_average(named["self"], named["output_size"]))
+    return call.deliver(pooling.adaptive_average_backward(named["grad_output"], named["self"], 2))
+
+
+def _large(call: Call) -> bool:
+    return max(Convolution.of(call.named).output_size()) > MAX_OUTPUT_SIDE
+
+
+def _transposed_3d(call: Call) -> bool:
+    return bool(call.named["transposed"] and call.named["weight"].dim() == 5)
+
+
+def _half(call: Call) -> bool:
+    return bool(call.named["input"].element_size() == 2)
+
+
+def _convolve(call: Call) -> Any:
+    backward = "grad_output" in call.named
+    return (convolutions.backward if backward else convolutions.forward)(call.named)
+
+
+def _border_or_bicubic(call: Call) -> bool:
+    return bool(call.named["padding_mode"] == 1 or call.named["interpolation_mode"] == 2)
+
+
+def _decomposed(call: Call) -> Any:
+    decomposition: Any = decompositions.find(call.function)
+    return decomposition(*call.args)
+
+
+def _functions(*names: str) -> str:
+    """Each as a function, a method and an in-place method, where torch has that form."""
+    forms = ((torch, "{}"), (Tensor, "{}"), (Tensor, "{}_"))
+    return " ".join(
+        ("Tensor." if owner is Tensor else "") + form.format(name)
+        for name in names
+        for owner, form in forms
+        if hasattr(owner, form.format(name))
+    )
+
+
+_LARGE_OUTPUT = Workaround(
+    "convolution output over 65536",
+    f"{_ISSUES}/129207",
+    ops=_CONVOLUTIONS,
+    when=_large,
+    remedy=_convolve,
+)
+ROWS = (
+    Workaround(
+        "uneven adaptive average pooling",
+        f"{_ISSUES}/96056",
+        ops="_adaptive_avg_pool2d _adaptive_avg_pool2d_backward adaptive_avg_pool2d",
+        when=_uneven,
+        remedy=_pool,
+        torch="<2.16",
+    ),
+    Workaround(
+        "adaptive max pooling where one side grows and one shrinks",
+        ops="adaptive_max_pool2d adaptive_max_pool2d_backward",
+        when=_opposed,
+        torch="<2.16",
+    ),
+    dataclasses.replace(_LARGE_OUTPUT, torch="!=2.5.*", macos_below=(15, 1)),
+    dataclasses.replace(_LARGE_OUTPUT, torch="==2.5.*"),
+    Workaround(
+        "convolution sample over 2^31-1 elements",
+        ops="convolution_overrideable convolution_backward_overrideable",
+        remedy=_convolve,
+    ),
+    Workaround(
+        "3-D transposed convolution",
+        ops=_CONVOLUTIONS,
+        when=_transposed_3d,
+        remedy=_convolve,
+        torch="<2.8",
+    ),
+    Workaround(
+        "3-D transposed convolution in half precision",
+        ops="conv_transpose3d",
+        when=_half,
+        remedy=_convolve,
+        torch=">=2.8",
+    ),
+    Workaround(
+        "border or bicubic grid_sample",
+        ops="grid_sampler_2d",
+        when=_border_or_bicubic,
+        remedy=_decomposed,
+        torch="<2.11",
+    ),
+    Workaround(
+        "border or bicubic grid_sample",
+        ops="grid_sampler_2d_backward",
+        when=_border_or_bicubic,
+        torch="<2.11",
+    ),
+    Workaround(
+        "integer matrix product",
+        functions=_functions("matmul", "mm", "bmm", "mv", "baddbmm", "addmv")
+        + " Tensor.__matmul__ einsum tensordot",
+        torch="<2.7",
+    ),
+    Workaround("integer addmm", functions=_functions("addmm"), torch="<2.9"),
+    # Every release has it, but a wrapper would tax the commonest call of all.
+    Workaround("integer linear", functions="nn.functional.linear", only_when_forced=True),
+    Workaround("int64 input", functions=_functions("sigmoid", "log1p", "atan2"), torch="<2.8"),
+    Workaround(
+        "complex, or before macOS 13.3 int64, cumulative op",
+        functions=_functions("cumsum", "cumprod"),
+        torch="<2.12",
+    ),
+    Workaround("scatter_reduce mean", functions=_functions("scatter_reduce"), torch="<2.13"),
+)
+
+
+def apply(edits: Edits) -> None:
+    workarounds.install(edits, ROWS)
+    edits.optional("forward-mode and second derivatives", derivatives.install)
+    policy.claim(edits, (v for k, v in vars(torch).items() if k.startswith("float8_")))
+    if not quirks.mps_has_bfloat16():
+        policy.claim(edits, [torch.bfloat16])
+    wrap_entry_points(edits)
+
+
+def probe() -> None:
+    x = torch.arange(25.0).reshape(1, 1, 5, 5)
+    pooled = F.adaptive_avg_pool2d(x.to("mps"), 2)
+    torch.testing.assert_close(pooled.cpu(), F.adaptive_avg_pool2d(x, 2))
+    small = torch.tensor([0.5, 2.0]).to(torch.float8_e4m3fn)
+    assert small.to("mps").float().tolist() == [0.5, 2.0]

@@ -1,0 +1,1 @@
+"""Patches of libraries other than torch, one module for each."""

@@ -1,1 +1,0 @@
-"""Helpers that the patches share. Patches never import each other."""

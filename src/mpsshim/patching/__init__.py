@@ -1,0 +1,1 @@
+"""Changing another library, and undoing the change. Nothing here imports torch."""

@@ -1,0 +1,174 @@
+"""The changes that one patch makes, each with its undo. A patch's `apply` is given one."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import wrapt
+
+from mpsshim.base.stderr import warn
+from mpsshim.patching import import_hooks, proxies
+from mpsshim.patching.proxies import Handle
+from mpsshim.recording import events
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+# Handles are reused, so that a name imported from a patched module works after a disable and enable.
+_handles: dict[tuple[int, str], Handle] = {}
+_adopted: dict[int, list[dict[str, Any]]] = {}  # by handle: namespaces that had the original
+
+
+class Edits:
+    """Makes a patch's changes, and keeps what undoes them.
+
+    `forced` is true when the patch is `on` rather than `auto`: version gates do not apply then.
+    `late` is true when the target was imported first, so other modules may hold its originals.
+    """
+
+    def __init__(self, name: str, forced: bool = False, late: bool = False, rank: int = 0) -> None:
+        self.name, self.forced, self.late, self.rank = name, forced, late, rank
+        self.parts: list[Edits] = []
+        self._lost: list[str] = []
+        self._undo: list[Callable[[], object]] = []
+        self._open = True
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        self._open = False
+        while self._undo:
+            self._undo.pop()()
+
+    def nested(self, name: str) -> "Edits":
+        """Edits that can be undone by themselves, and are undone with these at the latest."""
+        inner = Edits(f"{self.name}.{name}", self.forced, self.late, self.rank)
+        self.parts.append(inner)
+        self.on_undo(inner.undo)
+        return inner
+
+    def optional(self, part: str, install: Callable[["Edits"], object]) -> None:
+        """Make edits that the patch can do without. If they fail, `status()` says so."""
+        inner = self.nested(part)
+        try:
+            install(inner)
+        except Exception as error:
+            inner.undo()
+            self.lose(part, f"{type(error).__name__}: {error}")
+
+    def lose(self, part: str, why: str) -> None:
+        """Note that the patch goes without one of its parts."""
+        self._lost.append(f"{part} ({why})")
+
+    def lost_parts(self) -> list[str]:
+        inner = (lost for part in self.parts for lost in part.lost_parts())
+        return list(dict.fromkeys((*self._lost, *inner)))
+
+    def record(self, kind: events.Kind, what: str, **details: Any) -> None:
+        """Count one change that this patch made as the program ran; see `events.record`."""
+        events.record(self.name.partition(".")[0], kind, what, **details)
+
+    def set(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute of a module or class."""
+        if name in vars(owner):
+            self.on_undo(functools.partial(setattr, owner, name, vars(owner)[name]))
+        else:
+            self.on_undo(functools.partial(delattr, owner, name))
+        setattr(owner, name, value)
+
+    def put(self, table: dict[Key, Value], key: Key, value: Value) -> None:
+        """Add an entry to a table that does not have it."""
+        self.on_undo(functools.partial(table.pop, key, None))
+        table[key] = value
+
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        wrapper: Callable[Concatenate[Callable[Parameters, Result], Parameters], Result],
+    ) -> None:
+        """Send calls of `owner.name` through `wrapper(original, *args, **kwargs)`.
+
+        A method's `self` is the first of `args`. Re-exports of a library's function are rebound.
+        """
+        key = (id(owner), name)
+        known = _handles.get(key)
+        if known is not None and wrapt.find_wrapper(getattr(owner, name), known) is not None:
+            handle = known  # another patch uses it, or it was left under someone else's wrapper
+        else:
+            handle = wrapt.wrap_object(owner, name, _handle_for, (known, owner, name))  # type: ignore[arg-type]
+        _handles[key] = handle
+        self.on_undo(functools.partial(_unwrap, owner, name, handle, self.name))
+        proxies.add_layer(handle, proxies.Layer(self.rank, self.name, wrapper))
+        if isinstance(owner, types.ModuleType):
+            if self.late and handle is not known:
+                _adopted[id(handle)] = [
+                    names for names in self._importers if names.get(name) is handle.__wrapped__
+                ]
+            _rebind(owner, name, handle, handle.__wrapped__, handle)
+
+    @functools.cached_property
+    def _importers(self) -> list[dict[str, Any]]:
+        """Modules that may have done `from library import name` before the patch came."""
+        return [vars(module) for name, module in _modules() if name.partition(".")[0] != "torch"]
+
+    def wrap_if_present(self, owner: Any, name: str, wrapper: proxies.Function) -> None:
+        """Wrap what only some releases have. `owner` may be None."""
+        if hasattr(owner, name):
+            self.wrap(owner, name, wrapper)
+
+    def when_imported(self, module: str, apply: Callable[[types.ModuleType], None]) -> None:
+        """Make further edits once an optional module is there. Its import goes on if they fail."""
+
+        def guarded(loaded: types.ModuleType) -> None:
+            try:
+                if self._open:
+                    apply(loaded)
+            except Exception as error:
+                self.lose(module, f"{type(error).__name__}: {error}")
+                warn(f"{self.name} does not cover {module}: {type(error).__name__}: {error}")
+
+        self.on_undo(import_hooks.watch(module, guarded))
+
+
+def _handle_for(original: Any, known: Handle | None, owner: Any, name: str) -> Handle:
+    if known is None or wrapt.unwrapped(known) is not wrapt.unwrapped(original):
+        return proxies.new_handle(original, owner, name)
+    known.__wrapped__ = original
+    return known
+
+
+def _unwrap(owner: Any, name: str, handle: Handle, layer: str) -> None:
+    if proxies.remove_layer(handle, layer):
+        return
+    # Under another library's plain closure it cannot be removed, and stays as a pass-through.
+    with contextlib.suppress(wrapt.WrapperNotOutermostError):
+        wrapt.unwrap_object(owner, name, handle, missing_ok=True)
+    if isinstance(owner, types.ModuleType):
+        _rebind(owner, name, handle, handle, handle.__wrapped__)
+
+
+def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: Any) -> None:
+    """Point the other names of a function at `new`."""
+    namespaces = list(_adopted.get(id(handle), ()))
+    package = owner.__name__.partition(".")[0]
+    if package != "torch":
+        namespaces += [vars(m) for n, m in _modules() if n.partition(".")[0] == package]
+    for namespace in namespaces:
+        if namespace.get(name) is old:
+            namespace[name] = new
+    # torch gives `__torch_function__` whatever the extension module holds under this name.
+    home = getattr(old, "__self__", None)
+    if isinstance(home, types.ModuleType) and vars(home).get(new.__name__) is old:
+        setattr(home, new.__name__, new)
+
+
+def _modules() -> list[tuple[str, types.ModuleType]]:
+    """The loaded modules, except lazy ones, which a look inside would load."""
+    return [item for item in sys.modules.copy().items() if type(item[1]) is types.ModuleType]

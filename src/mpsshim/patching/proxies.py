@@ -1,0 +1,109 @@
+"""A wrapper that passes for the function inside it: in comparisons, pickles and TorchScript."""
+
+import functools
+import pkgutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import wrapt
+
+Function = Callable[..., Any]  # of a signature that a wrapper only passes on
+
+
+class Layer(NamedTuple):
+    """One patch's wrapper. Layers of a higher rank are called first."""
+
+    rank: int
+    owner: str
+    wrapper: Function  # called as wrapper(wrapped, *args, **kwargs)
+
+
+class Handle(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+    """Stands in for a callable. Each has a class of its own, whose `__call__` is the layers bound
+    to the original, so that a call costs one Python frame a layer, and none without layers."""
+
+    def __init__(self, wrapped: Any, owner: Any, name: str) -> None:
+        super().__init__(wrapped)
+        self._self_home = (owner, name)
+        self._self_layers: dict[str, Layer] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "__wrapped__":  # wrapt has spliced out the wrapper below this one
+            _link(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickled by name, so that it loads where mpsshim is not installed."""
+        owner, name = self._self_home
+        home = sys.modules.get(getattr(self, "__module__", None) or "")
+        if getattr(home, self.__name__, None) is self:
+            return self.__name__  # the very bytes that the original would give
+        if isinstance(owner, types.ModuleType):
+            return pkgutil.resolve_name, (f"{owner.__name__}:{name}",)
+        return getattr, (owner, name)
+
+    def __copy__(self) -> "Handle":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Handle":
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+class _MethodHandle(Handle):
+    def __get__(self: Any, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class _ClassHandle(Handle):
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return issubclass(subclass, self.__wrapped__)
+
+
+def new_handle(wrapped: Any, owner: Any, name: str) -> Handle:
+    if not callable(wrapped):
+        raise TypeError(f"{getattr(owner, '__name__', owner)}.{name} is no longer callable")
+    base: Any = Handle
+    if isinstance(wrapped, type):
+        base = _ClassHandle
+    elif hasattr(type(wrapped), "__get__"):
+        base = _MethodHandle
+    handle: Handle = type(base)("Handle", (base,), {})(wrapped, owner, name)
+    _link(handle)
+    builtins = sys.modules.get("torch.jit._builtins")  # TorchScript knows functions by identity
+    if builtins and (op := builtins._find_builtin(wrapped)):
+        builtins._register_builtin(handle, op)
+    return handle
+
+
+def add_layer(handle: Handle, layer: Layer) -> None:
+    handle._self_layers[layer.owner] = layer
+    _link(handle)
+
+
+def remove_layer(handle: Handle, owner: str) -> bool:
+    """Returns whether other layers are left."""
+    handle._self_layers.pop(owner, None)
+    _link(handle)
+    return bool(handle._self_layers)
+
+
+def original(function: Function) -> Function:
+    """The function inside a handle; any other function as it is."""
+    return function.__wrapped__ if isinstance(function, Handle) else function
+
+
+def _link(handle: Handle) -> None:
+    call = wrapped = handle.__wrapped__
+    for _, _, wrapper in sorted(handle._self_layers.values()):
+        if call is not wrapped:  # a wrapper may read the name of what it wraps
+            call.__name__ = wrapped.__name__
+        call = functools.partial(wrapper, call)
+    setattr(type(handle), "__call__", staticmethod(call))  # noqa: B010

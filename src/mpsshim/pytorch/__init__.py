@@ -1,0 +1,1 @@
+"""How torch works inside: schemas, kernels, operands and private names."""

@@ -1,0 +1,291 @@
+"""Every private torch name that the shim uses, looked up once and named for its purpose.
+
+Each belongs to a part of the shim. When a release drops a name, that part is left out and
+`status()` says so: code that installs a part goes through `require` or `optional`.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from mpsshim.patching.edits import Edits
+
+Part = Literal[
+    "conversions",
+    "Python kernels",
+    "backward passes",
+    "the precision check",
+    "checkpoints",
+    "TorchScript",
+    "dispatch modes",
+    "decompositions",
+    "other packages' ops",
+    "private functions",
+    "generators",
+    "the default device",
+]
+Place = tuple[Any, str]  # an owner, and the name under which it holds a function to be wrapped
+
+if TYPE_CHECKING:
+    from torch._C import DispatchKey as DispatchKey
+    from torch._C import FunctionSchema as FunctionSchema
+    from torch._ops import OpOverload as OpOverload
+else:
+    OpOverload = type(torch.ops.aten.add.Tensor)
+
+LOOKED_UP: dict[str, Part] = {}  # each name's path under `torch`, and the part that needs it
+_absent: dict[Part, str] = {}
+
+
+class MissingInternal(RuntimeError):
+    """This torch lacks a private name that a part of the shim needs."""
+
+
+class _Missing:
+    """Stands for an absent name, so that importing a module that mentions it does not fail."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> "_Missing":
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise MissingInternal(f"this torch has no torch.{self._path}")
+
+
+def require(*parts: Part) -> None:
+    """Raise unless torch has all that these parts need."""
+    for part in parts:
+        if part in _absent:
+            raise MissingInternal(f"this torch has no torch.{_absent[part]}")
+
+
+def has(part: Part) -> bool:
+    return part not in _absent
+
+
+def optional(edits: Edits, part: Part, install: Callable[[Edits], object] | None = None) -> None:
+    """Install a part that a patch can do without, or note why it is left out."""
+    if not has(part):
+        edits.lose(part, f"this torch has no torch.{_absent[part]}")
+    elif install is not None:
+        edits.optional(part, install)
+
+
+def _find(part: Part, path: str, fallback: object = None) -> Any:
+    """The object at `module:attributes` under `torch`."""
+    module, _, attributes = path.partition(":")
+    dotted = f"{module}.{attributes}".lstrip(".")
+    LOOKED_UP[dotted] = part
+    try:
+        return pkgutil.resolve_name(f"{f'torch.{module}'.rstrip('.')}:{attributes}")
+    except (AttributeError, ImportError):
+        _absent.setdefault(part, dotted)
+        return _Missing(dotted) if fallback is None else fallback
+
+
+def _place(part: Part, path: str) -> Place:
+    """Where the function at this path is kept."""
+    found, (module, _, attributes) = _find(part, path), path.partition(":")
+    owner, _, name = attributes.rpartition(".")
+    if isinstance(found, _Missing):
+        return found, name
+    return pkgutil.resolve_name(f"{f'torch.{module}'.rstrip('.')}:{owner}"), name
+
+
+# Conversions
+
+TensorBase: Any = Tensor.__base__
+plain_to: Callable[..., Tensor] = TensorBase.to  # `Tensor.to` without any wrapper
+PARSE_TO = _place("conversions", ":_C._nn._parse_to")
+without_torch_function = _find("conversions", ":_C.DisableTorchFunction", contextlib.nullcontext)
+CONVERT_STATE = _place("conversions", "nn:Module._apply")[1]
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool, Any]:
+    """The device, dtype, `non_blocking` and memory format in the arguments of `Module.to`."""
+    parsed: tuple[Any, Any, bool, Any] = getattr(*PARSE_TO)(*args, **kwargs)
+    return parsed
+
+
+def convert_state(module: nn.Module, convert: Callable[[Tensor], Tensor], **options: bool) -> Any:
+    """Replace a module's parameters, gradients and buffers, keeping each parameter's identity."""
+    return getattr(module, CONVERT_STATE)(convert, **options)
+
+
+def base_of(t: Tensor) -> Tensor:
+    """The tensor that `t` is a view of, or else `t`."""
+    base: Tensor | None = getattr(t, "_base", None)
+    return t if base is None else base
+
+
+def version_of(t: Tensor) -> int:
+    """How often a tensor has been written in place. Inference tensors keep no count."""
+    return 0 if t.is_inference() else getattr(t, "_version", 0)
+
+
+# Looking at a tensor's values
+
+_is_transformed = _find("the precision check", ":_C._functorch.is_functorch_wrapped_tensor")
+_is_functional = _find("the precision check", ":_is_functional_tensor")
+_tracing_state = _find("the precision check", ":_C._get_tracing_state")
+_transforms_active = _find("the precision check", ":_C._are_functorch_transforms_active")
+_dispatch_modes = _find("the precision check", ":_C._len_torch_dispatch_stack")
+_fake_mode = _find("the precision check", "_guards:active_fake_mode")
+_find("the precision check", "autograd.forward_ad:_current_level")
+without_dispatch_modes = _find(
+    "the precision check", ":_C._DisableTorchDispatch", contextlib.nullcontext
+)
+
+
+def hides_values(t: Tensor) -> bool:
+    """Whether `t` belongs to a `torch.func` transform or to the compiler, or that is unknown."""
+    return not has("the precision check") or bool(_is_transformed(t) or _is_functional(t))
+
+
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` or a fake mode would record, or refuse, a look at values."""
+    return not has("the precision check") or bool(_tracing_state() or _fake_mode())
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation may be under way."""
+    if not has("the precision check"):
+        return True
+    return bool(_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode or forward-mode differentiation may see each op."""
+    if not has("the precision check"):
+        return True
+    return bool(_dispatch_modes()) or torch.autograd.forward_ad._current_level >= 0
+
+
+# The dispatcher
+
+Key = _find("Python kernels", ":_C.DispatchKey")
+KeySet = _find("Python kernels", ":_C.DispatchKeySet")
+new_library = _find("Python kernels", ":_C._dispatch_library")
+is_op = _find("Python kernels", ":_C._dispatch_has_kernel")
+has_kernel = _find("Python kernels", ":_C._dispatch_has_kernel_for_dispatch_key")
+ops_with_kernel = _find("Python kernels", ":_C._dispatch_get_registrations_for_dispatch_key")
+all_ops = _find("Python kernels", ":_C._dispatch_get_all_op_names")
+exclude_key = _find("Python kernels", ":_C._SetExcludeDispatchKeyGuard")
+schemas_of = _find("Python kernels", ":_C._jit_get_schemas_for_operator", lambda name: [])
+all_schemas = _find("Python kernels", ":_C._jit_get_all_schemas")
+_find("Python kernels", ":ops.aten.add.Tensor._schema")
+_find("Python kernels", "_ops:OpOverload.decompose")
+if hasattr(torch.library, "get_kernel"):  # that function, less a deprecation warning's cost
+    current_kernel = _find("Python kernels", ":_C._dispatch_get_computed_kernel_for_dispatch_key")
+OP_LOOKUP = _place("other packages' ops", "_ops:_OpNamespace.__getattr__")
+decompositions = _find("decompositions", "_decomp:decomposition_table", {})
+_destroy_library = _find("Python kernels", "library:Library._destroy")
+
+
+def schema_of(op: OpOverload) -> "FunctionSchema":
+    return op._schema
+
+
+def call_kernel(op: OpOverload, key: "DispatchKey", /, *args: Any, **kwargs: Any) -> Any:
+    """Call the kernel that an op has for one dispatch key."""
+    return op._op_dk(key, *args, **kwargs)
+
+
+def unregister(library: torch.library.Library) -> None:
+    _destroy_library(library)
+
+
+# Autograd
+
+BACKWARD_ENGINE = _place("backward passes", "autograd:_engine_run_backward")
+include_key = _find("backward passes", ":_C._IncludeDispatchKeyGuard")
+parse_key = _find("backward passes", ":_C._dispatch_key_parse")
+graph_nodes_made = _find("dispatch modes", ":_C._autograd._get_sequence_nr")
+
+# Dispatch modes
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+else:
+    DispatchMode = _find("dispatch modes", "utils._python_dispatch:TorchDispatchMode", object)
+current_mode = _find("dispatch modes", "utils._python_dispatch:_get_current_dispatch_mode")
+count_modes = _find("dispatch modes", ":_C._len_torch_dispatch_stack")
+push_mode = _find("dispatch modes", ":_C._push_on_torch_dispatch_stack")
+pop_mode = _find("dispatch modes", ":_C._pop_torch_dispatch_stack")
+MODULE_CALL = _place("dispatch modes", "nn:Module._call_impl")
+OPTIMIZER_SETUP = _place("dispatch modes", "optim:Optimizer._patch_step_function")
+
+
+class LightDispatchMode(DispatchMode):
+    """A dispatch mode whose first use does not import the compiler."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+# Checkpoints
+
+REBUILD_TENSOR = _place("checkpoints", "_utils:_rebuild_tensor")
+REBUILD_TENSOR_WITH_DTYPE = _place("checkpoints", "_utils:_rebuild_tensor_v3")
+LOAD_OLD_FORMAT = _place("checkpoints", "serialization:_legacy_load")
+_allowed_globals = _find("checkpoints", "_weights_only_unpickler:_get_allowed_globals")
+typed_storage = _find("checkpoints", ":Tensor._typed_storage")
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    """The bytes of a typed storage, without the warning that its public method gives."""
+    raw: torch.UntypedStorage = storage._untyped_storage
+    return raw
+
+
+def forget_allowed_globals() -> None:
+    """Make `weights_only` loading look its functions up again, so that it finds the wrapped ones."""
+    _allowed_globals.cache_clear()
+
+
+# TorchScript, which a release may not have at all
+
+SCRIPT_CLASSES = [
+    _find("TorchScript", ":_C.ScriptFunction"),
+    _find("TorchScript", ":_C.ScriptMethod"),
+]
+_script_state = _find("TorchScript", ":_C._jit_debug_module_iterators")
+
+
+def state_of_script(script: Any) -> Iterator[Tensor]:
+    """The parameters and buffers that a scripted method can read; a function has none."""
+    if isinstance(script, SCRIPT_CLASSES[1]):
+        state = _script_state(script.owner)
+        yield from (*state["parameters_r"], *state["buffers_r"])
+
+
+# Functions that torch's own Python code calls by a private name
+
+NATIVE_FUNCTIONS = _find("private functions", ":_VF", torch)
+NATIVE_NN_FUNCTIONS = _find("private functions", ":_C._nn", nn.functional)
+_find("private functions", ":_VF._pack_padded_sequence")
+
+# The rest
+
+mps_generator = _find("generators", "mps:_get_default_mps_generator")
+DEFAULT_DEVICE_CONTEXT = _place("the default device", "utils._device:DeviceContext.__init__")
+device_constructors = _find("the default device", "utils._device:_device_constructors", set)
+NO_TORCH_FUNCTION = nn.Parameter.__torch_function__  # what a subclass sets in order to opt out
+SCALER_SCALE = "_scale"  # read only from releases that are finished: those before 2.8
+
+
+def compiler_tensor_class() -> Any:
+    """The tensor subclass that `torch.compile` traces with; None if this torch has another."""
+    with contextlib.suppress(AttributeError, ImportError):
+        return pkgutil.resolve_name("torch._subclasses.functional_tensor:FunctionalTensor")
+    return None

@@ -1,0 +1,208 @@
+"""Put Python in front of an op's MPS kernel. It sees backward, TorchScript and C++ callers too."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals, quirks
+from mpsshim.pytorch.internals import Key, OpOverload, schema_of
+
+Handler = Callable[..., Any]  # called as handler(op, native, *args, **kwargs)
+
+_EXPLICIT = (Key.CompositeExplicitAutogradNonFunctional, Key.CompositeExplicitAutograd)
+RUN_ON_MPS = (Key.MPS, Key.CompositeImplicitAutograd, *_EXPLICIT)  # a kernel on any of these
+
+
+def has_kernel(name: str, key: Any) -> bool:
+    return bool(internals.has_kernel(name, key))
+
+
+@functools.cache
+def resolve(name: str) -> OpOverload:
+    """The overload that the dispatcher calls `aten::sum.dim_IntList`."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    return op
+
+
+def overloads(packet: str) -> list[str]:
+    """The dispatcher's names for the overloads of an op such as `aten::sum`."""
+    schemas = internals.schemas_of(packet)
+    names = (f"{packet}.{schema.overload_name}".rstrip(".") for schema in schemas)
+    return [name for name in names if internals.is_op(name)]
+
+
+def intercept(
+    edits: Edits,
+    name: str,
+    handler: Handler,
+    rank: int = 0,
+    above_autograd: bool = False,
+    backend: str = "MPS",
+) -> None:
+    """Handle an overload's MPS calls. Handlers of a higher rank come first.
+
+    A composite op is taken above autograd, so its handler must be differentiable. `above_autograd`
+    asks for that even where MPS has a kernel for the composite.
+    """
+    internals.require("Python kernels")
+    site = _sites.setdefault((name, backend), _Site(name, backend))
+    entry = _Entry(rank, above_autograd, handler)
+    edits.on_undo(functools.partial(site.remove, entry))
+    site.add(entry)
+
+
+def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Function) -> None:
+    """Handle an overload's calls while a key that torch does not use is on; other ops skip the key.
+
+    The handler is called as `handler(native, *args, **kwargs)`.
+    """
+    key = internals.parse_key(key_name)
+
+    def native(*args: Any, **kwargs: Any) -> Any:
+        with internals.exclude_key(key, True):  # `redispatch` would refuse a wrapped number
+            return resolve(name)(*args, **kwargs)
+
+    others = internals.new_library("IMPL", "_", key_name)
+    edits.on_undo(others.reset)
+    others.fallback_fallthrough()
+    library = internals.new_library("IMPL", name.partition("::")[0], "")
+    edits.on_undo(library.reset)
+    library.impl(name, key, functools.partial(handler, native))
+
+
+def is_ours(name: str) -> bool:
+    return (name, "MPS") in _sites and bool(_sites[name, "MPS"].entries)
+
+
+def is_missing(name: str) -> bool:
+    """Whether MPS has no way to run an overload, our own kernels aside."""
+    if is_ours(name):
+        return _sites[name, "MPS"].native is None
+    return not any(has_kernel(name, key) for key in RUN_ON_MPS)
+
+
+class _Entry(NamedTuple):
+    rank: int
+    above_autograd: bool
+    handler: Handler
+
+
+class _Site:
+    """The one registration that all the handlers of an overload share."""
+
+    def __init__(self, name: str, backend: str) -> None:
+        self.name, self.key = name, getattr(Key, backend)
+        self.entries: list[_Entry] = []
+        self.library: Any = None
+        self.native: Any = None
+        self.chain: Any = None
+
+    def add(self, entry: _Entry) -> None:
+        self.entries = sorted([*self.entries, entry], key=lambda e: e.rank)
+        self._register()
+
+    def remove(self, entry: _Entry) -> None:
+        self.entries = [e for e in self.entries if e is not entry]
+        self._register()
+
+    def _register(self) -> None:
+        if self.library is not None:
+            self.library.reset()
+        self.library = self.chain = None
+        if not self.entries:
+            return
+        keys, self.native = self._plan()
+        # Not torch.library.Library, which takes a stack trace for each of our hundreds of ops.
+        self.library = internals.new_library("IMPL", self.name.partition("::")[0], "")
+        for key in keys:
+            register = functools.partial(self.library.impl, self.name, key)
+            if key == Key.BackendSelect:
+                register(self._select, True)
+            elif has_kernel(self.name, key):
+                with _override_warning_hidden():
+                    register(self._run)
+            else:
+                register(self._run)
+
+    def _plan(self) -> tuple[list[Any], Any]:
+        """Where to register, and how to reach the kernel that would have run."""
+        name, own = self.name, has_kernel(self.name, self.key)
+        if has_kernel(name, Key.CompositeImplicitAutograd) and (
+            not own or any(entry.above_autograd for entry in self.entries)
+        ):
+            return [getattr(Key, f"Autograd{self.key.name}"), self.key], self._via(
+                Key.CompositeImplicitAutograd
+            )
+        keys = internals.KeySet(self.key)
+        if own and quirks.overridden_kernels_can_be_called():
+            kernel = internals.current_kernel(name, self.key)
+            return [self.key], functools.partial(kernel.call_boxed, keys)
+        # A structured op's generic kernel allocates the result and calls the `.out` kernel.
+        for key in _EXPLICIT[:1] if own else _EXPLICIT:
+            if has_kernel(name, key):
+                return [self.key], self._via(key)
+        if own:  # register on BackendSelect instead, and redispatch to the MPS kernel
+            return [Key.BackendSelect], lambda *a, **k: resolve(name).redispatch(keys, *a, **k)
+        return [self.key], None
+
+    def _via(self, key: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: internals.call_kernel(
+            resolve(self.name), key, *args, **kwargs
+        )
+
+    def _select(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        below = keys.remove(Key.BackendSelect)
+        if below.highestPriorityTypeId() == self.key:
+            return self._run(*args, **kwargs)
+        return resolve(self.name).redispatch(below, *_as_declared(self.name, args), **kwargs)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        chain = self.chain
+        if chain is None:  # built at the first call: most ops are never called
+            op, chain = resolve(self.name), self.native
+            for _, _, handler in self.entries:
+                chain = functools.partial(handler, op, chain)
+            self.chain = chain
+        return chain(*_as_declared(self.name, args), **kwargs)
+
+
+@contextlib.contextmanager
+def _override_warning_hidden() -> Iterator[None]:
+    """Hide torch's one warning of an override. Changing the filters again would make others repeat."""
+    global _has_overridden
+    if _has_overridden and not torch.is_warn_always_enabled():
+        yield
+        return
+    _has_overridden = True
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _as_declared(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Make tensors again of the numbers that C++ had wrapped and a Python kernel is given bare."""
+    for position in _tensor_positions(name):
+        if position < len(args) and isinstance(args[position], (int, float, complex)):
+            like = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+            dtype = None if like is None else torch.result_type(like, args[position])
+            number = torch.tensor(args[position], dtype=dtype, device="cpu")
+            args = (*args[:position], number, *args[position + 1 :])
+    return args
+
+
+@functools.cache
+def _tensor_positions(name: str) -> list[int]:
+    arguments = enumerate(schema_of(resolve(name)).arguments)
+    return [index for index, argument in arguments if isinstance(argument.type, torch.TensorType)]
+
+
+_has_overridden = False
+_sites: dict[tuple[str, str], _Site] = {}

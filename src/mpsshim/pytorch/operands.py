@@ -1,0 +1,183 @@
+"""Walk the tensors among a call's arguments, and tell which of them the call writes."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals
+from mpsshim.pytorch.internals import OpOverload, schema_of
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Parameter = tuple[int, str]  # a position and a name
+
+MPS = torch.device("mps", 0)
+CPU = torch.device("cpu")
+# Written although no schema says so.
+_SIDE_OUTPUTS = ("running_mean", "running_var", "noise")
+_IN_PLACE_OPERATORS = {
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+} | {"__setitem__"}
+
+
+def tensors(value: Any) -> Iterator[Tensor]:
+    """Every tensor in nested tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, Tensor):
+                yield item
+            elif isinstance(item, (tuple, list, dict)):
+                yield from tensors(item)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same structure with each tensor replaced. Parts in which nothing changes are not copied."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if not isinstance(value, (tuple, list, dict)):
+        return value
+    old = value.values() if isinstance(value, dict) else value
+    new = [map_tensors(function, item) for item in old]
+    if all(a is b for a, b in zip(new, old, strict=True)):
+        return value
+    if isinstance(value, dict):
+        copy = value.copy()
+        copy.update(zip(value, new, strict=True))
+        return copy
+    return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+
+
+def nbytes(value: Any) -> int:
+    """The size of the tensors in a value. One whose size is symbolic, as while compiling, has none."""
+    sizes = (t.numel() * t.element_size() for t in tensors(value))
+    return sum(size for size in sizes if isinstance(size, int))
+
+
+def has_values(t: Tensor) -> bool:
+    """Whether its values can be looked at: it is no fake, meta, sparse or batched tensor."""
+    return (
+        type(t).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and t.layout is torch.strided
+        and not (t.is_meta or t.is_nested or internals.hides_values(t))
+    )
+
+
+def is_inexact(t: Tensor) -> bool:
+    return t.is_floating_point() or t.is_complex()
+
+
+def names_mps(value: object) -> bool:
+    """Whether an argument is the MPS device, as a string or a `torch.device`."""
+    return isinstance(value, (str, torch.device)) and str(value) in ("mps", "mps:0")
+
+
+def cpu_generator(generator: torch.Generator) -> torch.Generator:
+    """For an MPS generator, a CPU one that it seeds, so that draws stay reproducible."""
+    if generator.device.type != "mps":
+        return generator
+    seed = torch.randint(2**62, (), generator=generator, device=MPS)
+    return torch.Generator("cpu").manual_seed(int(seed))
+
+
+def for_cpu(argument: Any) -> Any:
+    """The CPU's counterpart of a device or a generator; any other argument as it is."""
+    if isinstance(argument, torch.Generator):
+        return cpu_generator(argument)
+    return CPU if names_mps(argument) else argument
+
+
+def name_of(function: Function) -> str:
+    """`aten::lgamma` for any overload of an op, or a Python function's own name."""
+    if isinstance(function, OpOverload):
+        return schema_of(function).name
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def bind(op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
+    """An op's arguments by their names in its schema, defaults included."""
+    names, defaults = _signature(op)
+    return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+
+
+def outputs(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The `out=` tensors, which the call writes without reading."""
+    if not isinstance(function, OpOverload):
+        return list(tensors(kwargs.get("out")))
+    return list(tensors([kwargs.get(a.name) for a in schema_of(function).arguments if a.is_out]))
+
+
+def targets(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors that an op or a Python function writes, in place or as `out=`."""
+    if isinstance(function, OpOverload):
+        return _given(_written_by_op(function), args, kwargs)
+    written = _written_by_name(name_of(function))
+    if not written and not kwargs:
+        return []
+    if not args and written:  # the target is the first keyword, under its name in Python
+        args = tuple(kwargs.values())[:1]
+    found = _given(written or (((0, "input"),) if kwargs.get("inplace") else ()), args, kwargs)
+    return [*found, *outputs(function, args, kwargs)]
+
+
+def side_outputs(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The running statistics and noise that a call writes without being an in-place op."""
+    name = name_of(function)
+    if ("_norm" not in name and "noise" not in name) or "backward" in name:
+        return []
+    if isinstance(function, OpOverload):
+        names = _signature(function)[0]
+    elif type(function) is types.FunctionType:
+        names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
+    else:
+        names = [a.name for schema in _schemas(name)[:1] for a in schema.arguments]
+    return _given(tuple(p for p in enumerate(names) if p[1] in _SIDE_OUTPUTS), args, kwargs)
+
+
+def write(target: Tensor, value: Tensor) -> Tensor:
+    """Store a result in an in-place or `out=` tensor."""
+    if target.shape != value.shape:
+        target.resize_(value.shape)
+    return target.copy_(value)
+
+
+def _given(parameters: tuple[Parameter, ...], args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return list(tensors([args[i] if i < len(args) else kwargs.get(n) for i, n in parameters]))
+
+
+@functools.cache
+def _signature(op: OpOverload) -> tuple[list[str], Kwargs]:
+    arguments = schema_of(op).arguments
+    defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+    return [a.name for a in arguments], defaults
+
+
+@functools.cache
+def _written_by_op(op: OpOverload) -> tuple[Parameter, ...]:
+    return _written(schema_of(op))
+
+
+@functools.cache
+def _written_by_name(name: str) -> tuple[Parameter, ...]:
+    """An in-place function writes its first argument, and any others that its op's schema marks."""
+    if name not in _IN_PLACE_OPERATORS and (not name.endswith("_") or name.endswith("__")):
+        return ()
+    others = (p for schema in _schemas(name)[:1] for p in _written(schema) if p[0] > 0)
+    return ((0, "self"), *others)
+
+
+def _written(schema: "internals.FunctionSchema") -> tuple[Parameter, ...]:
+    arguments = enumerate(schema.arguments)
+    return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+@functools.cache
+def _schemas(name: str) -> "list[internals.FunctionSchema]":
+    return list(internals.schemas_of(f"aten::{name}"))

@@ -1,0 +1,30 @@
+"""What differs between releases of torch and macOS, each named once.
+
+The version ranges of faulty kernels stand in their rows, in `kernel_limits` and `kernel_bugs`.
+"""
+
+import torch
+
+from mpsshim.base import versions
+
+
+def autocast_supports_mps() -> bool:
+    return versions.torch_is(">=2.5")
+
+
+def mps_has_bfloat16() -> bool:
+    return versions.macos_at_least(14)
+
+
+def autocast_supports_bfloat16() -> bool:
+    return versions.torch_is(">=2.6") and mps_has_bfloat16()
+
+
+def pinning_is_broken() -> bool:
+    """Whether `pin_memory()` fails, or gives an MPS tensor."""
+    return versions.mps_available() and versions.torch_is("<2.14")
+
+
+def overridden_kernels_can_be_called() -> bool:
+    """From torch 2.9."""
+    return hasattr(torch.library, "get_kernel")

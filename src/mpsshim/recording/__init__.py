@@ -1,0 +1,1 @@
+"""What the shim changed, and at which line. Nothing here imports torch."""

@@ -1,0 +1,98 @@
+"""What was changed, counted by call site. Memory grows with call sites, never with steps."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+from mpsshim.base import settings
+from mpsshim.base.stderr import say
+from mpsshim.recording import callsites
+
+Kind = Literal["narrowed", "cpu", "workaround", "moved", "finding"]
+Origin = Literal["requested", "data"]  # of a dtype: the code named it, or it came with the data
+
+MAX_NAMES = 50
+
+
+@dataclasses.dataclass
+class Event:
+    """One kind of change at one call site. These fields are the JSON report's."""
+
+    patch: str
+    kind: Kind
+    what: str
+    origin: Origin | None
+    site: str
+    user_site: str
+    advice: str | None = None
+    names: list[str] = dataclasses.field(default_factory=list)
+    count: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+    def add(self, other: "Event") -> None:
+        self.count += other.count
+        self.bytes += other.bytes
+        self.seconds += other.seconds
+        self.names = list(dict.fromkeys(self.names + other.names))[:MAX_NAMES]
+
+
+_lock = threading.RLock()
+_events: dict[tuple[Any, ...], Event] = {}
+on_first_event: list[Callable[[], None]] = []
+
+
+def record(
+    patch: str,
+    kind: Kind,
+    what: str,
+    *,
+    nbytes: int = 0,
+    seconds: float = 0.0,
+    name: str | None = None,
+    origin: Origin | None = None,
+    advice: str | None = None,
+) -> None:
+    """Count one change at the caller's line. `what` must not vary from step to step."""
+    sites = callsites.locate()
+    key = (patch, kind, what, origin, sites)
+    new = first = False
+    with _lock:
+        event = _events.get(key)
+        if event is None:
+            site, user_site = (f"{file}:{line}" for file, line in sites)
+            event = _events[key] = Event(patch, kind, what, origin, site, user_site, advice)
+            new, first = True, len(_events) == 1
+        event.count += 1
+        event.bytes += nbytes
+        event.seconds += seconds
+        if name and len(event.names) < MAX_NAMES and name not in event.names:
+            event.names.append(name)
+    if first:
+        for action in on_first_event:
+            action()
+    if new and settings.log_level() == "verbose":
+        say(f"mpsshim: {patch}: {what}{f' ({name})' if name else ''} at {event.site}")
+
+
+def snapshot() -> list[Event]:
+    with _lock:
+        return [dataclasses.replace(e, names=list(e.names)) for e in _events.values()]
+
+
+def clear() -> None:
+    with _lock:
+        _events.clear()
+
+
+def _after_fork() -> None:
+    """Start a forked child with no events and a new lock, which the parent may have held."""
+    global _lock
+    _lock = threading.RLock()
+    clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

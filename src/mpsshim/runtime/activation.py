@@ -1,0 +1,27 @@
+"""What `import mpsshim` does. This is the only place that wires the parts together."""
+
+import functools
+import importlib
+from types import ModuleType
+
+from mpsshim.base import settings
+from mpsshim.patching import import_hooks
+from mpsshim.runtime import at_exit, error_hints, manager
+
+
+@functools.cache
+def activate() -> None:
+    """Watch for torch and for each patch's library. A second call does nothing."""
+    import_hooks.watch("torch", _start_simulator)  # first: torch remembers "MPS is not available"
+    if settings.all_off():
+        return
+    at_exit.install()
+    import_hooks.watch("torch", lambda torch: error_hints.install())
+    manager.install()
+    # A program may import the simulator itself, after the patches have found no device.
+    import_hooks.watch("mpsshim_simulator", lambda simulator: manager.reconcile())
+
+
+def _start_simulator(torch: ModuleType) -> None:
+    if settings.switch("MPSSHIM_SIMULATE"):
+        importlib.import_module("mpsshim_simulator.control").start_if_asked()

@@ -1,0 +1,25 @@
+"""PyTorch's own OpInfo samples, and reductions of public failure reports."""
+
+import pytest
+from helpers import ROOT, command
+
+SWEEPS = ROOT / "tests/end_to_end/sweeps"
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.simulator  # a Mac's kernels round differently; run sweeps/opinfo.py there by hand
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_op_matches_the_cpu(dtype):
+    last = command(SWEEPS / "opinfo.py", dtype, MPSSHIM=1).stdout.splitlines()[-1]
+    matched, total = map(int, last.split()[0].split("/"))
+    assert matched == total > 600
+
+
+def test_cpu_results_are_the_same_bit_for_bit():
+    last = command(SWEEPS / "cpu_unchanged.py").stdout.splitlines()[-1]
+    assert last.endswith(" 0 differ") and int(last.split()[0]) > 1200
+
+
+def test_the_reported_cases():
+    assert "28/28" in command(SWEEPS / "repros.py", "mps", "r50", "r51", MPSSHIM=1).stdout
+    assert "30/30" in command(SWEEPS / "repros.py", "mps", MPSSHIM=1, MPSSHIM_DEVICE_ALIGN=1).stdout

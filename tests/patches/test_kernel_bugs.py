@@ -1,0 +1,36 @@
+import pytest
+import torch
+from helpers import TORCH, only, run, same
+
+import mpsshim
+from mpsshim import simulator
+from mpsshim.pytorch import kernels
+
+
+@pytest.mark.simulator
+def test_a_release_without_a_bug_pays_nothing():
+    mpsshim.enable()
+    assert kernels.is_ours("aten::lgamma") == (TORCH < 12)
+    assert not any(map(kernels.is_ours, ("aten::softplus", "aten::mm", "aten::normal_")))
+
+
+@pytest.mark.simulator
+def test_gamma_functions_in_every_form():
+    def forms(device):
+        base = torch.linspace(1, 4, 12).view(3, 4).to(device)
+        leaf = base.clone().requires_grad_()
+        (leaf.t().lgamma() + leaf[:, :1].expand(3, 4).digamma().t()).sum().backward()
+        out = torch.empty(3, 4, device=device).t()
+        torch.lgamma(base.t(), out=out)
+        with torch.inference_mode():
+            inferred = base.t().digamma()
+        return leaf.grad, out, base.clone().t().lgamma_(), base.t().polygamma(2), inferred
+
+    code = "import mpsshim, torch; print(torch.ones(3, 1, device='mps').expand(3, 2).lgamma().sum().item())"
+    assert run(code, **only("kernel_bugs")).stdout.strip() == "0.0"
+    with simulator.fault("gamma_strides"), pytest.MonkeyPatch.context() as patched:
+        with pytest.raises(AssertionError):
+            same(forms("mps"), forms("cpu"))
+        patched.setenv("MPSSHIM_KERNEL_BUGS", "on")
+        mpsshim.enable("kernel_bugs")
+        same(forms("mps"), forms("cpu"))

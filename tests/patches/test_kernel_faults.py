@@ -1,0 +1,35 @@
+"""Every fault of the simulator against the rows of `kernel_limits` and `kernel_bugs`."""
+
+import pytest
+from helpers import SIMULATED, TORCH, recorded, run
+
+import mpsshim
+from mpsshim import simulator
+from mpsshim_simulator import cases
+from mpsshim_simulator.faults import FAULTS
+
+BUGS = {row.name for row in FAULTS if not row.message} - {"large_convolution"}
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("name", cases.FAULT_CASES)
+def test_each_fault_whichever_release_has_it(name, monkeypatch):
+    patch = "kernel_bugs" if name in BUGS else "kernel_limits"
+    monkeypatch.setenv(f"MPSSHIM_{patch.upper()}", "on")
+    with simulator.fault(name):
+        assert cases.failure(name)
+        mpsshim.enable(patch, *["missing_ops"] * (name == "scatter_mean" and TORCH < 6))
+        assert cases.failure(name) is None
+    assert recorded()
+
+
+@pytest.mark.parametrize("macos", ["13.2", "14.0", "15.0", "27.0"] if SIMULATED else [None])
+def test_the_defaults_cover_what_each_macos_has(macos):
+    code = """
+        import mpsshim
+        from mpsshim_simulator import cases
+        print(*[name for name in cases.FAULT_CASES if cases.failure(name)])
+    """
+    left = set(run(code, MPSSHIM_SIMULATE_MACOS=macos).stdout.split())
+    assert left - {"complex_scan"} == {"integer_linear"}  # macOS 13 has no complex tensors at all
+    assert "complex_scan" not in left or macos == "13.2"
