@@ -226,7 +226,7 @@ class LightDispatchMode(DispatchMode):
     """A dispatch mode whose first use does not import the compiler."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
