@@ -12,7 +12,8 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
-TORCH = int(torch.__version__.split(".")[1])
+_MAJOR, _MINOR = map(int, torch.__version__.split(".")[:2])
+TORCH = 100 * (_MAJOR - 2) + _MINOR  # 2.13 is 13, and 3.0 is 100
 SIMULATED = sys.platform != "darwin"
 REFUSED = (TypeError, RuntimeError)
 

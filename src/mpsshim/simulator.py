@@ -8,6 +8,8 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 
+from mpsshim.runtime import manager
+
 __all__ = [
     "NEWEST_MACOS",
     "SimulatorError",
@@ -40,6 +42,12 @@ with _without_running_init("mpsshim_simulator"):
         counts,
         fault,
         is_running,
-        start,
     )
+    from mpsshim_simulator.control import start as _start_device
     from mpsshim_simulator.errors import SimulatorError
+
+
+def start(macos: tuple[int, int] | None = None) -> None:
+    """Start the device, as `mpsshim_simulator.start` does, and apply the patches that it needs."""
+    _start_device(macos)
+    manager.reconcile()

@@ -4,6 +4,8 @@ Importing this package, before or after torch, starts the device. It never impor
 code fails on it as it would on a Mac.
 """
 
+# `mpsshim.simulator` may have loaded these already, in which case only this line binds them here.
+from . import control, errors, faults, versions  # noqa: F401
 from .control import (
     NEWEST_MACOS,
     convolution_limit,

@@ -11,54 +11,37 @@ from collections.abc import Iterator
 from _mpsshim_env import read, say, switch, warn
 
 from .errors import SimulatorError
-from .faults import FAULTS, Macos
+from .faults import FAULTS
+from .versions import Version, parse_macos, torch_version
 
-NEWEST_MACOS = (27, 0)
+NEWEST_MACOS: Version = (27, 0)
 
 _lock = threading.RLock()
 _device: ctypes.CDLL | None = None
-_active: set[int] = set()
-_tried = False
+_macos = NEWEST_MACOS  # the version that the running device imitates
+_active_rows: set[int] = set()  # indices into FAULTS
+_start_attempted = False
 
 
-def start(macos: Macos | None = None) -> None:
-    """Give torch an `mps` device that imitates this macOS version. A second call does nothing."""
-    global _device, _tried
-    _tried = True
-    import torch
+def start(macos: Version | None = None) -> None:
+    """Give torch an `mps` device that imitates a version of macOS, such as `(14, 4)`.
+
+    The default is `MPSSHIM_SIMULATE_MACOS`, or else the newest. A process has one device: a second
+    call does nothing, or raises `SimulatorError` if it names another version.
+    """
+    global _start_attempted
+    wanted = None if macos is None else _checked(macos)
+    _start_attempted = True  # first, or importing torch could start the default version
+    import torch  # noqa: F401 - outside the lock, since torch's import hooks call this module
 
     with _lock:
-        if _device is not None:
-            return
-        if torch.backends.mps.is_built():
+        if _device is None:
+            _install(wanted or _macos_setting() or NEWEST_MACOS)
+        elif wanted not in (None, _macos):
             raise SimulatorError(
-                "this torch already has a real MPS backend; unset MPSSHIM_SIMULATE"
+                f"the simulator already imitates macOS {_macos[0]}.{_macos[1]} and cannot change; "
+                "set MPSSHIM_SIMULATE_MACOS before it starts"
             )
-        if sys.platform != "linux":
-            raise SimulatorError(f"it runs on Linux only, and this is {sys.platform}")
-        from .build import library
-        from .ops import kernels
-        from .python_side import install
-
-        minor, macos = int(torch.__version__.split(".")[1]), macos or NEWEST_MACOS
-        fallback = _fallback_enabled(minor)
-        path = library()
-        try:
-            device = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise SimulatorError(f"{error}; delete that file to have it compiled again") from error
-        device.sim_count.restype = device.sim_limit_convolution.restype = ctypes.c_int64
-        advice = _missing_op_advice(minor, torch.version.git_version)
-        device.sim_start(minor, macos[0] * 100 + macos[1], fallback, advice.encode())
-        for op, kind in kernels(minor).items():
-            device.sim_kernel(op.encode(), kind.encode())
-        _device = device
-        for index, row in enumerate(FAULTS):
-            for op in row.ops.split():
-                words = (f"aten::{op}", row.condition, row.effect, row.message)
-                device.sim_fault(index, *(word.encode() for word in words))
-            _switch(index, row.exists_in(minor, macos))
-        install(minor, lambda name: any(FAULTS[i].name == name for i in _active))
 
 
 def start_if_asked() -> None:
@@ -69,11 +52,11 @@ def start_if_asked() -> None:
     asked = switch("MPSSHIM_SIMULATE")
     if asked is False or (asked is None and sys.platform == "darwin"):
         return
-    import torch  # noqa: F401 - with the variable set, this comes back here and starts the device
+    import torch  # noqa: F401 - with the variable set, torch's import hook starts the device
 
-    if not _tried:
+    if not _start_attempted:
         try:
-            start(_macos_setting())
+            start()
         except SimulatorError as error:
             say(f"mpsshim: no simulated device: {error}")
 
@@ -91,19 +74,19 @@ def counts() -> dict[str, int]:
 
 @contextlib.contextmanager
 def fault(name: str) -> Iterator[None]:
-    """Have a refusal or bug of `faults.py`, whichever torch and macOS are imitated."""
+    """Turn on a fault of `faults.py` for a block, even if the imitated versions do not have it."""
     rows = {index for index, row in enumerate(FAULTS) if row.name == name}
     if not rows:
         known = ", ".join(sorted({row.name for row in FAULTS}))
         raise ValueError(f"no simulated fault is called {name!r}; there are: {known}")
-    added = rows - _active
+    added = rows - _active_rows
     try:
         for index in added:
-            _switch(index, True)
+            _switch_row(index, True)
         yield
     finally:
         for index in added:
-            _switch(index, False)
+            _switch_row(index, False)
 
 
 @contextlib.contextmanager
@@ -116,22 +99,62 @@ def convolution_limit(elements: int) -> Iterator[None]:
         _running().sim_limit_convolution(ctypes.c_int64(before))
 
 
+def _install(macos: Version) -> None:
+    """Load the compiled device, and register the kernels and faults of this torch and macOS."""
+    global _device, _macos
+    import torch
+
+    if torch.backends.mps.is_built():
+        raise SimulatorError("this torch already has a real MPS backend; unset MPSSHIM_SIMULATE")
+    if sys.platform != "linux":
+        raise SimulatorError(f"it runs on Linux only, and this is {sys.platform}")
+    from . import build, ops, python_side  # these import torch
+
+    release = torch_version()
+    fallback = _fallback_enabled(release)
+    try:
+        device = ctypes.CDLL(str(build.library()))
+    except OSError as error:
+        raise SimulatorError(f"{error}; delete that file to have it compiled again") from error
+    device.sim_count.restype = device.sim_limit_convolution.restype = ctypes.c_int64
+    advice = _missing_op_advice(release, torch.version.git_version)
+    device.sim_start(*release, *macos, fallback, advice.encode())
+    for op, kind in ops.kernels(release).items():
+        device.sim_kernel(op.encode(), kind.encode())
+    _device, _macos = device, macos
+    for index, row in enumerate(FAULTS):
+        for op in row.ops.split():
+            words = (f"aten::{op}", row.condition, row.effect, row.message)
+            device.sim_fault(index, *(word.encode() for word in words))
+        _switch_row(index, row.exists_in(release, macos))
+    python_side.install(release, _is_active)
+
+
+def _is_active(name: str) -> bool:
+    return any(FAULTS[index].name == name for index in _active_rows)
+
+
 def _running() -> ctypes.CDLL:
     if _device is None:
         raise SimulatorError(
-            "the simulator is not running; set MPSSHIM_SIMULATE=1 and import torch"
+            "the simulator is not running; import mpsshim_simulator, "
+            "or set MPSSHIM_SIMULATE=1 and import torch"
         )
     return _device
 
 
-def _switch(index: int, on: bool) -> None:
+def _switch_row(index: int, on: bool) -> None:
     _running().sim_switch(index, on)
-    (_active.add if on else _active.discard)(index)
+    if on:
+        _active_rows.add(index)
+    else:
+        _active_rows.discard(index)
 
 
-def _fallback_enabled(minor: int) -> bool:
+def _fallback_enabled(release: Version) -> bool:
+    """Read `PYTORCH_ENABLE_MPS_FALLBACK` as this release of torch does."""
     value = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0")
-    if minor >= 8:
+    if release >= (2, 8):
         return value != "0"
     try:
         return int(value) != 0
@@ -144,9 +167,10 @@ def _fallback_enabled(minor: int) -> bool:
         return False
 
 
-def _missing_op_advice(minor: int, commit: str) -> str:
+def _missing_op_advice(release: Version, commit: str) -> str:
+    """The sentence of the "not currently implemented" error that differs between releases."""
     issues = "https://github.com/pytorch/pytorch/issues"
-    if minor <= 5:
+    if release <= (2, 5):
         return (
             "If you want this op to be added in priority during the prototype phase of this "
             f"feature, please comment on {issues}/77764."
@@ -157,11 +181,18 @@ def _missing_op_advice(minor: int, commit: str) -> str:
     )
 
 
-def _macos_setting() -> tuple[int, int] | None:
+def _macos_setting() -> Version | None:
+    """The version in `MPSSHIM_SIMULATE_MACOS`; None if it is unset or not understood."""
     value = read("MPSSHIM_SIMULATE_MACOS")
-    parts = value.lower().removeprefix("macos").strip().replace(",", ".").split(".")
-    if all(part.isdecimal() for part in parts):
-        return int(parts[0]), int(parts[1]) if parts[1:] else 0
-    if value:
+    macos = parse_macos(value)
+    if value and macos is None:
         warn(f"MPSSHIM_SIMULATE_MACOS={value} is ignored; it takes a version such as 14 or 15.1")
-    return None
+    return macos
+
+
+def _checked(macos: object) -> Version:
+    """The major and minor version in an argument of `start`."""
+    match macos:
+        case (int(major), int(minor), *_):
+            return major, minor
+    raise TypeError(f"macos must be a pair of integers such as (14, 4), not {macos!r}")

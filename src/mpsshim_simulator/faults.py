@@ -1,28 +1,39 @@
 """Kernels that refuse some inputs or get them wrong, and the releases in which they do."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-Macos = tuple[int, int]
+from .versions import EARLIEST, LATEST, Version
+
+Effect = Literal[
+    "RuntimeError",  # raise this, with the row's message
+    "NotImplementedError",
+    "zeros",  # return zeros
+    "ignore_strides",  # read the input in storage order
+    "no_write",  # leave the in-place target as it was
+    "late_read",  # read a non-blocking copy's source after it may have been freed
+]
 
 
 class Fault(NamedTuple):
-    """`condition` and `effect` are names that `device.cpp` knows. Torch versions are minors."""
+    """One way in which some ops fail. Rows that share a name are switched together."""
 
     name: str
-    ops: str
-    condition: str
-    effect: str
+    ops: str  # names without overloads, separated by spaces
+    condition: str  # a key of `kConditions` in `csrc/faults.h`
+    effect: Effect
     message: str = ""
-    first: int = 0
-    last: int = 99
-    macos_from: Macos = (0, 0)
-    macos_below: Macos = (999, 0)
+    first: Version = EARLIEST  # the first and last releases of torch that have the fault
+    last: Version = LATEST
+    macos_from: Version = EARLIEST
+    macos_below: Version = LATEST
 
-    def exists_in(self, minor: int, macos: Macos) -> bool:
-        return self.first <= minor <= self.last and self.macos_from <= macos < self.macos_below
+    def exists_in(self, torch_version: Version, macos: Version) -> bool:
+        """Whether a Mac with these versions has the fault."""
+        in_torch = self.first <= torch_version <= self.last
+        return in_torch and self.macos_from <= macos < self.macos_below
 
 
-def _refusal(name: str, ops: str, condition: str, message: str, last: int = 99) -> Fault:
+def _refusal(name: str, ops: str, condition: str, message: str, last: Version = LATEST) -> Fault:
     return Fault(name, ops, condition, "RuntimeError", message, last=last)
 
 
@@ -30,7 +41,7 @@ _AVG_POOL = "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward adaptive_avg_poo
 _MAX_POOL = "adaptive_max_pool2d adaptive_max_pool2d_backward"
 _CONV = "convolution _convolution convolution_backward"
 _GRID = "grid_sampler_2d"
-_OPPOSED = (
+_SHRINKS_AND_GROWS = (
     "Adaptive pool MPS: Input height and width must both be greater than, or equal to, "
     "or lesser than output height and width"
 )
@@ -54,39 +65,39 @@ _BITWISE = " ".join(f"bitwise_{op} bitwise_{op}_" for op in ("and", "or", "xor",
 
 # fmt: off
 FAULTS = (
-    _refusal("adaptive_avg_pool", _AVG_POOL, "opposed_pool", _OPPOSED, 15),
-    _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_shrinking_pool", _UNEVEN.format("input", "output"), 15),
-    _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_growing_pool", _UNEVEN.format("output", "input"), 15),
-    _refusal("opposed_max_pool", _MAX_POOL, "opposed_pool", _OPPOSED, 15),
-    Fault("large_convolution", _CONV, "large_conv_output", "NotImplementedError", _LARGE, 6, macos_below=(15, 1)),
-    Fault("large_convolution", _CONV, "large_conv_output", "NotImplementedError", _LARGE_2_5, 5, 5),
-    Fault("large_convolution", _CONV, "large_conv_output", "zeros", last=4, macos_below=(15, 1)),
-    _refusal("conv_transpose3d", _CONV, "transposed_3d", "ConvTranspose 3D is not supported on MPS", 7),
+    _refusal("adaptive_avg_pool", _AVG_POOL, "shrinking_and_growing_pool", _SHRINKS_AND_GROWS, last=(2, 15)),
+    _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_shrinking_pool", _UNEVEN.format("input", "output"), last=(2, 15)),
+    _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_growing_pool", _UNEVEN.format("output", "input"), last=(2, 15)),
+    _refusal("opposed_max_pool", _MAX_POOL, "shrinking_and_growing_pool", _SHRINKS_AND_GROWS, last=(2, 15)),
+    Fault("large_convolution", _CONV, "large_conv_output", "NotImplementedError", _LARGE, first=(2, 6), macos_below=(15, 1)),
+    Fault("large_convolution", _CONV, "large_conv_output", "NotImplementedError", _LARGE_2_5, first=(2, 5), last=(2, 5)),
+    Fault("large_convolution", _CONV, "large_conv_output", "zeros", last=(2, 4), macos_below=(15, 1)),
+    _refusal("conv_transpose3d", _CONV, "transposed_3d", "ConvTranspose 3D is not supported on MPS", last=(2, 7)),
     _refusal("conv_transpose3d_half", _CONV, "transposed_3d_half",
              "ConvTranspose 3D with BF16 or FP16 types is not supported on MPS"),
-    _refusal("grid_sample", _GRID, "border", "MPS: Unsupported Border padding mode", 10),
-    _refusal("grid_sample", _GRID, "bicubic", "MPS: Unsupported Bicubic interpolation", 10),
-    *(_refusal("integer_matmul", op, "integer", _NON_FLOAT.format(op), 6) for op in ("mm", "bmm")),
-    _refusal("integer_matmul", "addmm", "integer", "MPS device does not support addmm for non-float input", 8),
+    _refusal("grid_sample", _GRID, "border", "MPS: Unsupported Border padding mode", last=(2, 10)),
+    _refusal("grid_sample", _GRID, "bicubic", "MPS: Unsupported Bicubic interpolation", last=(2, 10)),
+    *(_refusal("integer_matmul", op, "integer", _NON_FLOAT.format(op), last=(2, 6)) for op in ("mm", "bmm")),
+    _refusal("integer_matmul", "addmm", "integer", "MPS device does not support addmm for non-float input", last=(2, 8)),
     _refusal("integer_linear", "linear", "integer", _NON_FLOAT.format("linear")),
     *(_refusal("int64_unary", op, "int64", _INT64.format(op), last)
-      for op, last in (("sigmoid", 7), ("log1p", 7), ("atan2", 6))),
-    *(Fault("int64_scan", f"{op} {op}_", "int64", "RuntimeError", _SCAN.format(op), last=8, macos_below=(13, 3))
+      for op, last in (("sigmoid", (2, 7)), ("log1p", (2, 7)), ("atan2", (2, 6)))),
+    *(Fault("int64_scan", f"{op} {op}_", "int64", "RuntimeError", _SCAN.format(op), last=(2, 8), macos_below=(13, 3))
       for op in ("cumsum", "cumprod")),
     _refusal("complex_scan", "cumsum cumsum_ cumprod cumprod_", "complex",
-             "cumulative ops are not yet supported for complex", 11),
+             "cumulative ops are not yet supported for complex", last=(2, 11)),
     _refusal("scatter_mean", "scatter_reduce scatter_reduce_", "mean",
-             "Scatter reduce mean mode not yet supported in MPS", 12),
+             "Scatter reduce mean mode not yet supported in MPS", last=(2, 12)),
 
-    Fault("gamma_strides", _GAMMA, "strided_input", "misread", last=11),
-    Fault("sort_strides", "sort", "strided_input", "misread", first=10),
+    Fault("gamma_strides", _GAMMA, "strided_input", "ignore_strides", last=(2, 11)),
+    Fault("sort_strides", "sort", "strided_input", "ignore_strides", first=(2, 10)),
     Fault("activation_strides", _ACTIVATIONS, "strided_input", "zeros", macos_below=(15, 0)),
-    Fault("silu_strides", "silu silu_ silu_backward", "strided_input", "zeros", last=5, macos_below=(15, 0)),
-    Fault("random_fill_strides", _FILLS, "strided_target", "no_write", last=9, macos_below=(15, 0)),
-    Fault("bitwise_strides", _BITWISE, "strided_target", "no_write", first=5, last=6, macos_from=(15, 0)),
-    Fault("adaptive_max_pool", _MAX_POOL, "uneven_shrinking_pool", "zeros", last=13),
-    Fault("adaptive_max_pool", _MAX_POOL, "growing_pool", "zeros", last=13),
+    Fault("silu_strides", "silu silu_ silu_backward", "strided_input", "zeros", last=(2, 5), macos_below=(15, 0)),
+    Fault("random_fill_strides", _FILLS, "strided_target", "no_write", last=(2, 9), macos_below=(15, 0)),
+    Fault("bitwise_strides", _BITWISE, "strided_target", "no_write", first=(2, 5), last=(2, 6), macos_from=(15, 0)),
+    Fault("adaptive_max_pool", _MAX_POOL, "uneven_shrinking_pool", "zeros", last=(2, 13)),
+    Fault("adaptive_max_pool", _MAX_POOL, "growing_pool", "zeros", last=(2, 13)),
     Fault("non_blocking", "copy_", "", "late_read"),
-    Fault("attention_strides", "", "", "", first=8, last=11),  # attention is in python_side.py
+    Fault("attention_strides", "", "", "ignore_strides", first=(2, 8), last=(2, 11)),  # see python_side.py
 )
 # fmt: on

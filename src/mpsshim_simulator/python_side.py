@@ -1,4 +1,4 @@
-"""The parts of a macOS build that a Linux build leaves out above the dispatcher."""
+"""Add the Python-level parts of a macOS build of torch that a Linux build leaves out."""
 
 import platform
 from collections.abc import Callable
@@ -6,24 +6,27 @@ from typing import Any
 
 import torch
 
+from .versions import Version
+
 _MPS_TYPE = 13  # c10::DeviceType::MPS
 _library = torch.library.Library("aten", "IMPL")
 
 
-def install(minor: int, is_active: Callable[[str], bool]) -> None:
-    """`is_active` says whether the fault of that name is switched on."""
+def install(torch_version: Version, is_active: Callable[[str], bool]) -> None:
+    """Make torch report and use the device. `is_active` says whether a named fault is on."""
     core: Any = torch._C
     core._has_mps = True
-    if minor >= 9:
+    if torch_version >= (2, 9):
         core._mps_get_name = lambda: "Simulated MPS"
         core._mps_get_core_count = lambda: 1
     if hasattr(torch.mps, "current_stream"):  # the class behind it is compiled out
         stream = torch.Stream(stream_id=0, device_index=0, device_type=_MPS_TYPE)
         setattr(torch.mps, "current_stream", lambda device=None: stream)  # noqa: B010
-    if minor <= 5:
+    if torch_version <= (2, 5):
         setattr(torch, "Generator", _generator_class(torch.Generator))  # noqa: B010
     setattr(torch.UntypedStorage, "mps", _storage_to_mps)  # noqa: B010
-    setattr(platform, "processor", lambda: "arm")  # noqa: B010 - Lightning asks
+    setattr(platform, "processor", lambda: "arm")  # noqa: B010 - Lightning checks it for MPS
+    # torch caches `is_available()`, and may have been asked before there was a device.
     for function in vars(torch.backends.mps).values():
         if hasattr(function, "cache_clear"):
             function.cache_clear()
@@ -33,7 +36,7 @@ def install(minor: int, is_active: Callable[[str], bool]) -> None:
 
 
 def _install_attention(is_active: Callable[[str], bool]) -> None:
-    """The composite kernel asks a per-device table that has no slot for MPS on Linux."""
+    """Register attention for MPS: torch's composite uses a DispatchStub that has no slot for it."""
 
     def attention(
         q: torch.Tensor,
@@ -45,30 +48,32 @@ def _install_attention(is_active: Callable[[str], bool]) -> None:
     ) -> torch.Tensor:
         fast_path = q.size(-2) <= 8 and q.size(-1) in (64, 96, 128)
         if fast_path and is_active("attention_strides"):
-            q, k, v = map(_misread, (q, k, v))
+            q, k, v = map(_read_ignoring_strides, (q, k, v))
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
         math = torch.ops.aten._scaled_dot_product_attention_math
-        return math(q, k, v, mask, *args, **kwargs)[0]
+        output: torch.Tensor = math(q, k, v, mask, *args, **kwargs)[0]
+        return output
 
     for key in ("MPS", "AutogradMPS"):
         _library.impl("scaled_dot_product_attention", attention, key)
 
 
-def _misread(t: torch.Tensor) -> torch.Tensor:
-    """The values in the order in which they are stored."""
+def _read_ignoring_strides(t: torch.Tensor) -> torch.Tensor:
+    """What a kernel that ignores strides sees: the values in storage order."""
     order = sorted(range(t.dim()), key=t.stride, reverse=True)
     return t.permute(order).reshape(t.shape)
 
 
 def _storage_to_mps(storage: torch.UntypedStorage) -> Any:
+    """`UntypedStorage.mps`, which `torch.load` calls."""
     if storage.device.type == "mps":
         return storage
     target = torch.empty(storage.nbytes(), dtype=torch.uint8, device="mps")
     return target.untyped_storage().copy_(storage)
 
 
-def _generator_class(real: Any) -> type:
+def _generator_class(real: type[torch.Generator]) -> type:
     """`torch.Generator`, with the branch for MPS that older releases compile out."""
 
     class Constructor(type):

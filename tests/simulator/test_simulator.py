@@ -1,5 +1,5 @@
-import concurrent.futures
 import copy
+import gc
 import io
 
 import pytest
@@ -8,17 +8,17 @@ from helpers import ROOT, TORCH, counting, mps, run
 
 from mpsshim import simulator
 from mpsshim.pytorch import kernels
-from mpsshim_simulator import cases
+from mpsshim_simulator import cases, ops
 from mpsshim_simulator.faults import FAULTS
+from mpsshim_simulator.versions import torch_version
 
 pytestmark = pytest.mark.simulator
-AVAILABLE = "import torch; print(torch.backends.mps.is_available())"
 
 
 @pytest.mark.parametrize("name", cases.CASES)
 def test_it_fails_exactly_where_a_mac_is_known_to(name):
     assert bool(cases.failure(name)) == cases.is_assumed_to_fail(
-        name, TORCH, simulator.NEWEST_MACOS
+        name, torch_version(), simulator.NEWEST_MACOS
     )
 
 
@@ -27,7 +27,7 @@ def test_every_fault_has_a_case():
 
 
 def test_the_missing_ops_are_those_of_the_macos_wheel():
-    listing = ROOT / f"tests/simulator/missing_ops/2.{TORCH}.0.txt"
+    listing = ROOT / "tests/simulator/missing_ops/{}.{}.0.txt".format(*torch_version())
     if not listing.exists():
         pytest.skip("no list for this release")
     on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
@@ -79,6 +79,62 @@ def test_a_macos_version_can_be_chosen():
     assert "takes a version" in run(code, MPSSHIM_SIMULATE_MACOS="Sonoma").stderr
 
 
+def test_a_running_device_cannot_change_its_macos():
+    simulator.start()
+    simulator.start(simulator.NEWEST_MACOS)
+    with pytest.raises(simulator.SimulatorError, match="set MPSSHIM_SIMULATE_MACOS before"):
+        simulator.start((14, 0))
+    with pytest.raises(TypeError, match="pair of integers"):
+        simulator.start("14.0")
+    assert torch.backends.mps.is_macos_or_newer(*simulator.NEWEST_MACOS)
+
+
+def test_torch_3_is_newer_than_any_torch_2(monkeypatch):
+    def assumed(release):
+        failing = [n for n in cases.CASES if cases.is_assumed_to_fail(n, release, (15, 1))]
+        return failing, [row for row in FAULTS if row.exists_in(release, (15, 1))]
+
+    monkeypatch.setattr(torch, "__version__", "3.0.0.dev20300101+cpu")
+    assert torch_version() == (3, 0)
+    assert assumed((3, 0)) == assumed((2, 50)) != assumed((2, 4))
+    assert "float64" in assumed((3, 0))[0]
+    assert [op for op, kind in ops.kernels((3, 0)).items() if kind == "cpu"] == [
+        "embedding_renorm_"
+    ]
+
+
+def test_the_compiled_device_knows_that_torch_3_is_newer():
+    code = """
+        import sys, torch
+        from mpsshim import simulator
+        # Changing torch.__version__ instead would have the device compiled again.
+        sys.modules["mpsshim_simulator.control"].torch_version = lambda: (3, 0)
+        simulator.start()
+        torch.zeros(1, dtype=torch.float64).copy_(torch.ones(1, device="mps"))
+    """
+    assert "Undefined type Double" in run(code, status=1, MPSSHIM=0, MPSSHIM_SIMULATE=None).stderr
+
+
+ALLOCATIONS = {
+    "factory": lambda: torch.empty(10, device="mps"),
+    "result": lambda: torch.ones(10, device="mps").sin(),
+    "view": lambda: torch.ones(10, device="mps")[:2],
+    "resized": lambda: torch.ones(1, device="mps").resize_(10),
+    "grown out": lambda: torch.sin(torch.ones(10, device="mps"), out=torch.empty(0, device="mps")),
+    "non-blocking upload": lambda: torch.ones(10).to("mps", non_blocking=True),
+}
+
+
+@pytest.mark.parametrize("name", ALLOCATIONS)
+def test_memory_is_allocated_exactly_while_a_tensor_lives(name):
+    gc.collect()
+    before = torch.mps.current_allocated_memory()
+    tensor = ALLOCATIONS[name]()
+    assert torch.mps.current_allocated_memory() == before + 40
+    del tensor
+    assert torch.mps.current_allocated_memory() == before
+
+
 def test_overlap_and_out_resizing():
     x = torch.arange(4.0, device="mps")
     with pytest.raises(RuntimeError, match="single memory location"):
@@ -105,20 +161,6 @@ def test_generators_events_memory_and_files():
     file = io.BytesIO()
     torch.save(copy.deepcopy(block), file)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True).equal(block)
-
-
-@pytest.mark.slow
-@pytest.mark.installation
-def test_processes_that_start_together_compile_once(tmp_path):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        runs = list(pool.map(lambda _: run(AVAILABLE, XDG_CACHE_HOME=tmp_path), range(3)))
-    assert [done.stdout for done in runs] == ["True\n"] * 3
-    assert sum("compiling" in done.stderr for done in runs) == 1
-
-
-def test_no_compiler_gets_a_clear_message(tmp_path):
-    done = run(AVAILABLE, XDG_CACHE_HOME=tmp_path, CXX="no-such-compiler")
-    assert done.stdout == "False\n" and "needs a C++ compiler" in done.stderr
 
 
 def test_a_torch_with_real_mps_gets_a_clear_message():

@@ -1,4 +1,7 @@
-"""What `mpsshim doctor` asks of a child process. Each question yields its answers."""
+"""The checks that `mpsshim doctor` runs in a child process, where a crash does no harm.
+
+The command line names a function and its arguments; each value that it yields is printed as JSON.
+"""
 
 import importlib
 import json
@@ -12,6 +15,7 @@ from mpsshim.runtime import discovery
 
 
 def device() -> Iterator[dict[str, Any]]:
+    """The versions of torch and macOS, and whether there is an `mps` device."""
     import torch
 
     yield {
@@ -23,7 +27,7 @@ def device() -> Iterator[dict[str, Any]]:
 
 
 def probe(name: str) -> Iterator[str | None]:
-    """The probe's error, or None."""
+    """Run a patch's probe, if it has one, and yield its error or None."""
     patch = discovery.discover().patches[name]
     importlib.import_module("torch")
     importlib.import_module(patch.target)
@@ -39,20 +43,24 @@ def probe(name: str) -> Iterator[str | None]:
 
 
 def assumptions(first: str) -> Iterator[dict[str, Any]]:
-    """Each case is announced before it runs, so that an abort can be laid at its door."""
-    import torch
+    """Run the simulator's cases on the live device, from the one at index `first`.
+
+    Each case's name is yielded before it runs, so that the parent knows which one aborted.
+    """
+    import torch  # noqa: F401 - first, since the patches that it triggers import `internals` too
 
     from mpsshim.pytorch import internals
     from mpsshim_simulator import cases, ops
+    from mpsshim_simulator.versions import parse_macos, torch_version
 
-    minor = int(torch.__version__.split(".")[1])
-    major, _, rest = (versions.macos_version() or "").partition(".")
-    macos = (int(major), int(rest.partition(".")[0] or 0))
+    release, macos = torch_version(), parse_macos(versions.macos_version() or "")
+    if macos is None:
+        raise RuntimeError("the version of macOS is not known")
     for name in list(cases.CASES)[int(first) :]:
-        yield {"name": name, "assumed_to_fail": cases.is_assumed_to_fail(name, minor, macos)}
+        yield {"name": name, "assumed_to_fail": cases.is_assumed_to_fail(name, release, macos)}
         yield {"failure": cases.failure(name)}
     registered = internals.ops_with_kernel("MPS")
-    assumed = (op for op, kind in ops.kernels(minor).items() if kind == "compute")
+    assumed = (op for op, kind in ops.kernels(release).items() if kind == "compute")
     absent = sorted({f"aten::{op}" for op in assumed}.difference(registered))
     yield {"name": "listed_kernels_exist", "assumed_to_fail": False}
     yield {"failure": f"no kernel for {', '.join(absent)}" if absent else None}

@@ -1,0 +1,65 @@
+// A real `mps` device type over host memory, for torch builds that have no MPS backend.
+//
+// This is the only translation unit, so that torch's headers are parsed once; each header beside it has
+// one job. Which op has a kernel, and which kernel refuses or miscomputes what in which release, is decided
+// in Python and passed in through the `sim_*` functions below.
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <torch/library.h>
+
+#include "generic_kernels.h"
+#include "native_kernels.h"
+#include "runtime.h"
+
+namespace {
+
+torch::Library& aten() {
+  static auto* lib = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::MPS, __FILE__, __LINE__);
+  return *lib;
+}
+
+}  // namespace
+
+C10_REGISTER_GUARD_IMPL(MPS, Guard);
+
+// Installs the device, with the kernels that are written by hand.
+extern "C" void sim_start(int torch_major, int torch_minor, int macos_major, int macos_minor, bool fallback_enabled,
+                          const char* advice) {
+  torch_version = {torch_major, torch_minor};
+  macos_version = {macos_major, macos_minor};
+  missing_advice = advice;
+  // `import torch` may have cached the do-nothing hooks, so they are replaced where they stand.
+  static_assert(sizeof(Hooks) == sizeof(at::MPSHooksInterface));
+  new (const_cast<at::MPSHooksInterface*>(&at::detail::getMPSHooks())) Hooks();
+  // A CUDA build allows one accelerator only, and a Mac has no CUDA.
+  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) at::CUDAHooksInterface();
+  c10::SetAllocator(c10::DeviceType::MPS, &allocator);
+  aten().impl("empty.memory_format", empty);
+  aten().impl("empty_strided", empty_strided);
+  aten().impl("as_strided", as_strided);
+  aten().impl("copy_", copy);
+  aten().impl("linear_backward", linear_backward);
+  aten().impl("max_pool2d_backward", max_pool2d_backward);
+  static auto* any = new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::MPS, __FILE__, __LINE__);
+  any->fallback(fallback_enabled ? torch::CppFunction::makeFromBoxedFunction<&fall_back>()
+                                 : torch::CppFunction::makeFromBoxedFunction<&refuse_missing_op>());
+}
+
+// Gives an op one of the generic kernels; see `KernelKind` in ops.py.
+extern "C" void sim_kernel(const char* op, const char* kind_name) {
+  using torch::CppFunction;
+  const std::string_view kind = kind_name;
+  aten().impl(strdup(op), kind == "metadata"      ? CppFunction::makeFromBoxedFunction<&metadata_only>()
+                          : kind == "cpu"         ? CppFunction::makeFromBoxedFunction<&always_on_cpu>()
+                          : kind == "convolution" ? CppFunction::makeFromBoxedFunction<&convolve>()
+                                                  : CppFunction::makeFromBoxedFunction<&compute>());
+}
+
+// Attaches row `index` of faults.py to an op. It does nothing until `sim_switch` turns the row on.
+extern "C" void sim_fault(int index, const char* op, const char* condition, const char* effect, const char* message) {
+  if (std::string_view(effect) == "late_read") async_copy_switch = &fault_switches.at(index);
+  else faults[op].push_back({kConditions.at(condition), effect, message, &fault_switches.at(index)});
+}
+
+extern "C" void sim_switch(int index, bool on) { fault_switches.at(index) = on; }
+extern "C" int64_t sim_limit_convolution(int64_t elements) { return conv_sample_limit.exchange(elements); }
+extern "C" int64_t sim_count(int which) { return which == 0 ? kernels : which == 1 ? transfers : fallbacks; }

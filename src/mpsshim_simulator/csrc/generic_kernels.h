@@ -1,0 +1,131 @@
+// Boxed kernels that serve any op: run it with the CPU's kernel, fall back to the CPU, or refuse it.
+#pragma once
+
+#include <ATen/native/CPUFallback.h>
+
+#include <optional>
+
+#include "async_copies.h"
+#include "faults.h"
+#include "generator.h"
+#include "host_views.h"
+#include "refusals.h"
+
+namespace {
+
+// Runs the CPU kernel on the operands' own memory: as an MPS kernel would behave, or as the CPU fallback.
+void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) {
+  const auto& schema = op.schema();
+  const size_t n = schema.arguments().size(), base = stack->size() - n;
+  std::optional<KernelScope> scope;
+  if (!as_fallback) scope.emplace();  // a Mac's fallback runs CPU code in the caller's state too
+  async_copies.finish();
+  const auto fault = as_fallback ? "" : fault_of({schema, Args(stack->data() + base, n)});
+  HostViews views;
+  c10::SmallVector<std::pair<Tensor, Tensor>, 2> written;  // device, host
+  for (size_t i = 0; i < n; ++i) {
+    auto& v = (*stack)[base + i];
+    const auto& arg = schema.arguments()[i];
+    if (v.isDevice()) v = c10::Device(at::kCPU);
+    if (v.isGenerator()) {
+      auto g = v.toGenerator();
+      const bool ok = as_fallback || g.device().is_mps();
+      TORCH_CHECK(ok || schema.name() != "aten::randperm", "Expected a 'mps' generator device but found 'cpu'");
+      TORCH_CHECK(ok, "Expected a 'mps' device type for generator but found '", g.device().type(), "'");
+      if (!as_fallback) v = static_cast<HostGenerator*>(g.unsafeGetGeneratorImpl())->host;
+    }
+    const bool host_ok = as_fallback || (arg.name() == "indices" && v.isList()) || arg.name() == "lengths";
+    v = map_tensors(v, [&](const Tensor& t) {
+      if (!t.is_mps()) {
+        if (!host_ok && (t.dim() > 0 || is_written(arg))) refuse_mixed(op, arg.name());
+        return t;
+      }
+      if (as_fallback) transfers += is_written(arg) ? 2 : 1;
+      else check_computable(t.scalar_type());
+      auto host = views.to_host(t);
+      if (is_written(arg)) {
+        if (fault == "no_write") host = host.clone();
+        written.emplace_back(t, host);
+      } else if (fault == "ignore_strides" && arg.name() == "self") {
+        host = read_ignoring_strides(host);
+      }
+      return host;
+    });
+  }
+  ++(as_fallback ? fallbacks : kernels);
+  op.callBoxed(stack);
+  views.adopt_resized_storages();
+  for (auto& [device, host] : written) {
+    if (fault == "no_write") continue;
+    if (host.storage().data() != device.storage().data())
+      device.unsafeGetTensorImpl()->set_storage_keep_dtype(views.to_device(host).storage());
+    if (host.sizes() != device.sizes() || host.strides() != device.strides())
+      device.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
+  }
+  // An in-place op has no separate input to misread, so it gives zeros instead.
+  const bool returns_zeros =
+      fault == "zeros" || (fault == "ignore_strides" && schema.is_mutable({c10::SchemaArgType::input, 0}));
+  const size_t m = schema.returns().size();
+  for (size_t i = 0; i < m; ++i) {
+    auto& v = (*stack)[stack->size() - m + i];
+    v = map_tensors(v, [&](const Tensor& t) {
+      if (returns_zeros) t.zero_();
+      for (auto& [device, host] : written)
+        if (host.is_same(t)) return device;
+      if (schema.returns()[i].alias_info()) return t;
+      check_allocation(t.scalar_type(), t.dim());
+      if (as_fallback) ++transfers;
+      else check_computable(t.scalar_type());
+      return views.to_device(t);
+    });
+  }
+}
+
+void compute(const c10::OperatorHandle& op, Stack* stack) { run_on_host(op, stack, false); }
+void metadata_only(const c10::OperatorHandle& op, Stack* stack) { op.redispatchBoxed(kCpuKeys, stack); }
+
+// Runs a convolution. A Mac sends one whose samples need 64-bit indices to the "overrideable" ops,
+// which have no kernel.
+void convolve(const c10::OperatorHandle& op, Stack* stack) {
+  const size_t n = op.schema().arguments().size();
+  const Call call{op.schema(), Args(stack->data() + stack->size() - n, n)};
+  const Tensor& input = call["input"].toTensor();
+  const int64_t out = c10::multiply_integers(conv_output_size(call));
+  if (!input.is_mps() || !input.numel() || std::max(input.numel(), out) / input.size(0) <= conv_sample_limit)
+    return compute(op, stack);
+  const auto other = c10::Dispatcher::singleton().findSchemaOrThrow(
+      call.has("grad_output") ? "aten::convolution_backward_overrideable" : "aten::convolution_overrideable", "");
+  Stack args;
+  for (const auto& arg : other.schema().arguments()) args.push_back(call[arg.name().c_str()]);
+  other.callBoxed(&args);
+  torch::jit::drop(*stack, n);
+  stack->insert(stack->end(), args.begin(), args.end());
+}
+
+void refuse_missing_op(const c10::OperatorHandle& op, Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "The operator '", op.schema().operator_name(),
+      "' is not currently implemented for the MPS device. ", missing_advice, " As a temporary fix, you can set the "
+      "environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to use the CPU as a fallback for this op. "
+      "WARNING: this will be slower than running natively on MPS.");
+}
+
+void warn_of_fallback(const c10::OperatorHandle& op) {
+  TORCH_WARN_ONCE("The operator '", op.schema().operator_name(), "' is not currently supported on the MPS backend "
+                  "and will fall back to run on the CPU. This may have performance implications.");
+}
+
+void fall_back(const c10::OperatorHandle& op, Stack* stack) {
+  warn_of_fallback(op);
+  run_on_host(op, stack, true);
+}
+
+// Runs an op that a Mac sends to the CPU whatever PYTORCH_ENABLE_MPS_FALLBACK says. Some are composites,
+// whose gradient flows only through real copies to the CPU and back, so torch's own fallback is used.
+void always_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
+  if (op.schema().is_mutable()) return fall_back(op, stack);
+  warn_of_fallback(op);
+  ++fallbacks;
+  at::native::cpu_fallback(op, stack);
+}
+
+}  // namespace

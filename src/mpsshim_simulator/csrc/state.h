@@ -1,0 +1,26 @@
+// The versions that are imitated, the counters, and the names that every file uses.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+#include <string>
+#include <utility>
+
+namespace {
+
+using at::Tensor;
+using torch::jit::Stack;
+using Args = c10::ArrayRef<c10::IValue>;
+const c10::Device kMps(c10::DeviceType::MPS, 0);
+const c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU), kMpsKeys(c10::DispatchKey::MPS);
+
+using Version = std::pair<int, int>;  // major, minor
+Version torch_version, macos_version;
+std::string missing_advice;  // the part of the "not currently implemented" error that varies by release
+std::atomic<int64_t> conv_sample_limit{INT32_MAX};
+
+std::atomic<int64_t> kernels{0}, transfers{0}, fallbacks{0};
+
+}  // namespace
