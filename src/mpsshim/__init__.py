@@ -6,6 +6,7 @@ from typing import Any
 from mpsshim.base.exceptions import PrecisionWarning, StrictError
 from mpsshim.base.release import __version__
 from mpsshim.dtypes.float64_on_cpu import float64_on_cpu
+from mpsshim.dtypes.modes import float64
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.patch import Patch, State
 from mpsshim.runtime.activation import activate as _activate
@@ -23,6 +24,7 @@ __all__ = [
     "disable",
     "disabled",
     "enable",
+    "float64",
     "float64_on_cpu",
     "report",
     "status",

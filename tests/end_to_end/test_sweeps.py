@@ -8,9 +8,12 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.simulator  # a Mac's kernels round differently; run sweeps/opinfo.py there by hand
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_op_matches_the_cpu(dtype):
-    last = command(SWEEPS / "opinfo.py", dtype, MPSSHIM=1).stdout.splitlines()[-1]
+@pytest.mark.parametrize(
+    ("dtype", "mode"), [("float32", "auto"), ("float64", "narrow"), ("float64", "exact")]
+)
+def test_every_op_matches_the_cpu(dtype, mode):
+    done = command(SWEEPS / "opinfo.py", dtype, MPSSHIM=1, MPSSHIM_FLOAT64=mode)
+    last = done.stdout.splitlines()[-1]
     matched, total = map(int, last.split()[0].split("/"))
     assert matched == total > 600
 
@@ -21,5 +24,5 @@ def test_cpu_results_are_the_same_bit_for_bit():
 
 
 def test_the_reported_cases():
-    assert "28/28" in command(SWEEPS / "repros.py", "mps", "r50", "r51", MPSSHIM=1).stdout
+    assert "30/30" in command(SWEEPS / "repros.py", "mps", MPSSHIM=1).stdout
     assert "30/30" in command(SWEEPS / "repros.py", "mps", MPSSHIM=1, MPSSHIM_DEVICE_ALIGN=1).stdout

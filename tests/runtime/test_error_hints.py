@@ -8,7 +8,11 @@ MIXED = "torch.ones(2) + torch.ones(2, device='mps')"
     ("code", "settings", "variable"),
     [
         (MIXED, {}, "DEVICE_ALIGN"),
-        ("torch.ones((), device='mps') + torch.ones(()).double()", {}, "DEVICE_ALIGN"),
+        (
+            "torch.ones((), device='mps') + torch.ones(()).double()",
+            {"MPSSHIM_NARROW_FLOAT64": 0},
+            "DEVICE_ALIGN",
+        ),
         ("torch.ones(2).cuda()", {}, "CUDA"),
         ("torch.ones(2, device='mps').double()", {"MPSSHIM_NARROW_FLOAT64": 0}, "NARROW_FLOAT64"),
         ("torch.ones(2, device='mps').mode()", {"MPSSHIM_MISSING_OPS": 0}, "MISSING_OPS"),

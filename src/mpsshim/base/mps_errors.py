@@ -42,3 +42,8 @@ NO_CUDA = (
     r"|not linked with support for cuda|type torch\.cuda\.\w+ not available|from the 'CUDA' backend"
     r"|Tried to instantiate dummy base class|has no attribute '_cuda_|Cannot access accelerator device"
 )
+# Errors of the CPU and of libraries, which float32 in place of float64 can cause.
+AFTER_NARROWING = (
+    r"(?i:double.*float|float.*double|float64.*float32|float32.*float64)|Jacobian mismatch"
+    r"|not positive.definite|is singular|failed to converge|without overflow|underflow in dt"
+)

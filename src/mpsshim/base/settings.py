@@ -12,9 +12,12 @@ from _mpsshim_env import switch as switch
 Mode = Literal["auto", "on", "off"]
 LogLevel = Literal["quiet", "summary", "verbose"]
 StrictKind = Literal["precision", "cpu", "patches"]
+Float64Mode = Literal["auto", "exact", "narrow"]
 Choice = TypeVar("Choice", bound=str)
 
 STRICT_KINDS: tuple[StrictKind, ...] = get_args(StrictKind)
+FLOAT64_MODES: tuple[Float64Mode, ...] = get_args(Float64Mode)
+EXACT_REMEDY = "set MPSSHIM_FLOAT64=exact to keep float64"
 _MODES: tuple[Mode, ...] = get_args(Mode)
 _LOG_LEVELS: tuple[LogLevel, ...] = get_args(LogLevel)
 
@@ -31,6 +34,12 @@ VARIABLES = (
         "MPSSHIM",
         "1, 0",
         "1 activates at start-up; 0 keeps everything off, even after `import mpsshim` or `enable()`",
+    ),
+    Variable(
+        "MPSSHIM_FLOAT64",
+        "auto (default), exact, narrow",
+        "what float64 on MPS becomes: `exact` keeps it, on the CPU; `narrow` makes it float32; "
+        "`auto` narrows except where a library is known to need it",
     ),
     Variable(
         "MPSSHIM_STRICT",
@@ -73,6 +82,12 @@ def mode(patch: str) -> Mode | None:
     return _choice(variable_of(patch), _MODES, on="on", off="off")
 
 
+def float64_mode() -> Float64Mode:
+    """`1` and `0` answer the question "float64?", so they mean `exact` and `narrow`."""
+    chosen = _choice("MPSSHIM_FLOAT64", FLOAT64_MODES, on="exact", off="narrow")
+    return chosen or "auto"
+
+
 def log_level() -> LogLevel:
     level = _choice("MPSSHIM_LOG", _LOG_LEVELS, on="verbose", off="quiet")
     return level or "summary"
@@ -113,6 +128,7 @@ def check(patches: Iterable[str]) -> None:
                 f"{name} is no setting and is ignored; did you mean {nearest(name.upper(), known)}?"
             )
     log_level()
+    float64_mode()
     strict("patches")
 
 

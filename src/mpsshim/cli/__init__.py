@@ -31,6 +31,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     run.add_argument("--simulate", action="store_true", help="provide a simulated mps device")
+    run.add_argument(
+        "--float64",
+        metavar="MODE",
+        help="exact keeps float64, on the CPU; narrow makes it float32; auto is the default",
+    )
     run.add_argument("--strict", action="store_true", help="as MPSSHIM_STRICT=1")
     run.add_argument("--verify", action="store_true", help="check MPS ops against the CPU")
     run.add_argument("--report", metavar="FILE", help="write the JSON report there")

@@ -40,6 +40,12 @@ def _variables(options: argparse.Namespace) -> dict[str, str]:
     for flag in ("simulate", "strict", "verify"):
         if getattr(options, flag):
             variables[f"MPSSHIM_{flag.upper()}"] = "1"
+    if options.float64 is not None:
+        mode = options.float64.strip().lower()
+        if mode not in settings.FLOAT64_MODES:
+            likely = nearest(mode, settings.FLOAT64_MODES)
+            options.error(f"no float64 mode is called {options.float64}; did you mean {likely}?")
+        variables["MPSSHIM_FLOAT64"] = mode
     if options.report:
         variables["MPSSHIM_REPORT"] = options.report
     patches = discovery.discover().patches

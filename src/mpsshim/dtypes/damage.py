@@ -47,7 +47,7 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
         message = (
             f"{file}:{line}{called}: narrowing {f'{name} ' if name else ''}to "
             f"{str(dtype).removeprefix('torch.')} {problem}. Rescale or centre the data first, "
-            "or compute under @mpsshim.float64_on_cpu"
+            f"or {settings.EXACT_REMEDY}"
         )
         if strict:
             raise StrictError(f"MPSSHIM_STRICT=precision: {message}")

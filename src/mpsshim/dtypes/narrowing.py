@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsshim.dtypes import notice
 from mpsshim.dtypes.damage import checked_cast
 from mpsshim.dtypes.request import DOUBLES, Request, double_of
 from mpsshim.patching.proxies import Function
@@ -93,6 +94,8 @@ def record(request: Request, got: Tensor) -> None:
     count = got.numel()
     size = count * request.dtype.itemsize if type(count) is int else 0  # symbolic, while compiling
     events.record(request.patch, kind, what, nbytes=size, origin=request.origin, name=request.name)
+    if request.named and kind == "narrowed":
+        notice.narrowed_by_name()
 
 
 @functools.cache

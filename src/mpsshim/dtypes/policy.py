@@ -12,19 +12,23 @@ import torch
 from torch import Tensor
 
 from mpsshim.base import mps_errors, settings
-from mpsshim.dtypes import narrowing
+from mpsshim.dtypes import modes, narrowing
 from mpsshim.dtypes.damage import checked_cast
+from mpsshim.dtypes.hosted import hosting, support
+from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
 from mpsshim.dtypes.request import DOUBLES, Request
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import operands
+from mpsshim.patching.shared_edits import shared
+from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
 from mpsshim.recording import events
 
 _REFUSAL = re.compile(f"{mps_errors.FLOAT64}|{mps_errors.UNSUPPORTED_DTYPE}")
 
-CLAIMED: dict[torch.dtype, str] = {}  # the dtypes that are being handled, and by which patch
+CLAIMED: set[torch.dtype] = set()  # the dtypes that the entry points look out for
+_claims: dict[torch.dtype, dict[str, bool]] = {}  # the patches for each, and their `exact_only`
 
 
 class DtypePolicy(Protocol):
@@ -37,10 +41,21 @@ class DtypePolicy(Protocol):
     def promote(self, function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any: ...
 
 
-def claim(edits: Edits, dtypes: Iterable[torch.dtype]) -> None:
-    """Have these dtypes handled, in the name of a patch, wherever they reach MPS."""
+def claim(edits: Edits, dtypes: Iterable[torch.dtype], exact_only: bool = False) -> None:
+    """Have these dtypes handled, in the name of a patch, wherever they reach MPS.
+
+    With `exact_only`, they are left to fail while the mode is not `exact`.
+    """
     for dtype in dtypes:
-        edits.put(CLAIMED, dtype, edits.name)
+        _add_claim(edits, dtype, exact_only)
+        if dtype is torch.float64:
+            prepare(edits)
+
+
+@shared
+def prepare(edits: Edits) -> None:
+    """Be ready for `exact`, for a patch that asks the policy."""
+    internals.optional(edits, "exact float64", support.install_when_needed)
 
 
 def request(
@@ -48,11 +63,14 @@ def request(
 ) -> Request | None:
     """A request for this dtype on MPS; None if MPS has the dtype, or no patch handles it."""
     if patch is None or dtype not in DOUBLES:
-        patch = CLAIMED.get(dtype)
+        patch = _claimant(dtype)
     return None if patch is None else Request(dtype, named, patch, name)
 
 
 def policy_for(asked: Request) -> DtypePolicy:
+    if asked.dtype in DOUBLES and modes.is_exact() and internals.has("exact float64"):
+        support.ensure()
+        return hosting
     return narrowing
 
 
@@ -70,6 +88,8 @@ def convert(
 
     A `dtype` counts as named by the code, unless `named` says that it was taken from a tensor.
     """
+    if is_hosted(t):  # it stays exact in any mode, and converts itself
+        return None
     target = (device or t.device).type
     asked = request(dtype or t.dtype, dtype is not None if named is None else named, patch, name)
     if asked is None:
@@ -105,7 +125,13 @@ def promote(function: Function, args: Args, kwargs: Kwargs, patch: str) -> Any:
     if not ((by_default_dtype or by_scalar) and any(t.is_mps for t in found)):
         return NotImplemented
     asked = Request(torch.float64, by_default_dtype, patch)
-    return policy_for(asked).promote(function, args, kwargs, asked)
+    chosen: DtypePolicy = hosting if any(map(is_hosted, found)) else policy_for(asked)
+    return chosen.promote(function, args, kwargs, asked)
+
+
+def from_hosted_data(function: Function, data: Hosted, args: Args, kwargs: Kwargs) -> Any:
+    """Make a tensor of hosted data, which stays exact in any mode."""
+    return hosting.from_hosted_data(function, data, args, kwargs)
 
 
 def ready_to_copy(source: Tensor, target: Tensor) -> Tensor | None:
@@ -126,13 +152,34 @@ def dtype_on_mps(dtype: torch.dtype) -> torch.dtype:
 
 def refuse_damage(t: Tensor, asked: Request) -> None:
     """Raise now the `StrictError` that converting `t` would raise."""
-    if settings.strict("precision") and policy_for(asked) is narrowing:
+    if settings.strict("precision") and policy_for(asked) is narrowing and not is_hosted(t):
         checked_cast(t.detach(), narrowing.stand_in(asked.dtype), asked.name)
 
 
 def is_refusal(error: BaseException) -> bool:
     """Whether this is MPS saying that it lacks a dtype."""
     return type(error) in (TypeError, RuntimeError) and bool(_REFUSAL.search(str(error)))
+
+
+def _add_claim(edits: Edits, dtype: torch.dtype, exact_only: bool) -> None:
+    claims = _claims.setdefault(dtype, {})
+
+    def release() -> None:
+        if not claims:
+            CLAIMED.discard(dtype)
+
+    edits.on_undo(release)
+    edits.put(claims, edits.name, exact_only)
+    CLAIMED.add(dtype)
+
+
+def _claimant(dtype: torch.dtype) -> str | None:
+    """The patch that answers for a dtype now."""
+    claims = _claims.get(dtype)
+    if not claims:
+        return None
+    patch = min(claims, key=lambda name: (claims[name], name))
+    return None if claims[patch] and not modes.is_exact() else patch
 
 
 def _to_cpu(t: Tensor, asked: Request, **options: Any) -> Tensor:

@@ -26,6 +26,7 @@ DtypeFor = Callable[[Tensor], torch.dtype | None]  # None leaves the dtype as it
 def apply(edits: Edits) -> None:
     internals.require("conversions")
     internals.optional(edits, "the precision check")
+    policy.prepare(edits)
     edits.wrap(nn.Module, "to", _to)
     edits.wrap(nn.Module, "to_empty", _to_empty)
     edits.wrap(nn.Module, "double", _double)

@@ -27,6 +27,7 @@ Part = Literal[
     "private functions",
     "generators",
     "the default device",
+    "exact float64",
 ]
 Place = tuple[Any, str]  # an owner, and the name under which it holds a function to be wrapped
 
@@ -77,7 +78,7 @@ def optional(edits: Edits, part: Part, install: Callable[[Edits], object] | None
         edits.optional(part, install)
 
 
-def _find(part: Part, path: str, fallback: object = None) -> Any:
+def find(part: Part, path: str, fallback: object = None) -> Any:
     """The object at `module:attributes` under `torch`."""
     module, _, attributes = path.partition(":")
     dotted = f"{module}.{attributes}".lstrip(".")
@@ -89,9 +90,9 @@ def _find(part: Part, path: str, fallback: object = None) -> Any:
         return _Missing(dotted) if fallback is None else fallback
 
 
-def _place(part: Part, path: str) -> Place:
+def place(part: Part, path: str) -> Place:
     """Where the function at this path is kept."""
-    found, (module, _, attributes) = _find(part, path), path.partition(":")
+    found, (module, _, attributes) = find(part, path), path.partition(":")
     owner, _, name = attributes.rpartition(".")
     if isinstance(found, _Missing):
         return found, name
@@ -102,9 +103,9 @@ def _place(part: Part, path: str) -> Place:
 
 TensorBase: Any = Tensor.__base__
 plain_to: Callable[..., Tensor] = TensorBase.to  # `Tensor.to` without any wrapper
-PARSE_TO = _place("conversions", ":_C._nn._parse_to")
-without_torch_function = _find("conversions", ":_C.DisableTorchFunction", contextlib.nullcontext)
-CONVERT_STATE = _place("conversions", "nn:Module._apply")[1]
+PARSE_TO = place("conversions", ":_C._nn._parse_to")
+without_torch_function = find("conversions", ":_C.DisableTorchFunction", contextlib.nullcontext)
+CONVERT_STATE = place("conversions", "nn:Module._apply")[1]
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool, Any]:
@@ -131,14 +132,14 @@ def version_of(t: Tensor) -> int:
 
 # Looking at a tensor's values
 
-_is_transformed = _find("the precision check", ":_C._functorch.is_functorch_wrapped_tensor")
-_is_functional = _find("the precision check", ":_is_functional_tensor")
-_tracing_state = _find("the precision check", ":_C._get_tracing_state")
-_transforms_active = _find("the precision check", ":_C._are_functorch_transforms_active")
-_dispatch_modes = _find("the precision check", ":_C._len_torch_dispatch_stack")
-_fake_mode = _find("the precision check", "_guards:active_fake_mode")
-_find("the precision check", "autograd.forward_ad:_current_level")
-without_dispatch_modes = _find(
+_is_transformed = find("the precision check", ":_C._functorch.is_functorch_wrapped_tensor")
+_is_functional = find("the precision check", ":_is_functional_tensor")
+_tracing_state = find("the precision check", ":_C._get_tracing_state")
+_transforms_active = find("the precision check", ":_C._are_functorch_transforms_active")
+_dispatch_modes = find("the precision check", ":_C._len_torch_dispatch_stack")
+_fake_mode = find("the precision check", "_guards:active_fake_mode")
+find("the precision check", "autograd.forward_ad:_current_level")
+without_dispatch_modes = find(
     "the precision check", ":_C._DisableTorchDispatch", contextlib.nullcontext
 )
 
@@ -169,23 +170,23 @@ def is_observed() -> bool:
 
 # The dispatcher
 
-Key = _find("Python kernels", ":_C.DispatchKey")
-KeySet = _find("Python kernels", ":_C.DispatchKeySet")
-new_library = _find("Python kernels", ":_C._dispatch_library")
-is_op = _find("Python kernels", ":_C._dispatch_has_kernel")
-has_kernel = _find("Python kernels", ":_C._dispatch_has_kernel_for_dispatch_key")
-ops_with_kernel = _find("Python kernels", ":_C._dispatch_get_registrations_for_dispatch_key")
-all_ops = _find("Python kernels", ":_C._dispatch_get_all_op_names")
-exclude_key = _find("Python kernels", ":_C._SetExcludeDispatchKeyGuard")
-schemas_of = _find("Python kernels", ":_C._jit_get_schemas_for_operator", lambda name: [])
-all_schemas = _find("Python kernels", ":_C._jit_get_all_schemas")
-_find("Python kernels", ":ops.aten.add.Tensor._schema")
-_find("Python kernels", "_ops:OpOverload.decompose")
+Key = find("Python kernels", ":_C.DispatchKey")
+KeySet = find("Python kernels", ":_C.DispatchKeySet")
+new_library = find("Python kernels", ":_C._dispatch_library")
+is_op = find("Python kernels", ":_C._dispatch_has_kernel")
+has_kernel = find("Python kernels", ":_C._dispatch_has_kernel_for_dispatch_key")
+ops_with_kernel = find("Python kernels", ":_C._dispatch_get_registrations_for_dispatch_key")
+all_ops = find("Python kernels", ":_C._dispatch_get_all_op_names")
+exclude_key = find("Python kernels", ":_C._SetExcludeDispatchKeyGuard")
+schemas_of = find("Python kernels", ":_C._jit_get_schemas_for_operator", lambda name: [])
+all_schemas = find("Python kernels", ":_C._jit_get_all_schemas")
+find("Python kernels", ":ops.aten.add.Tensor._schema")
+find("Python kernels", "_ops:OpOverload.decompose")
 if hasattr(torch.library, "get_kernel"):  # that function, less a deprecation warning's cost
-    current_kernel = _find("Python kernels", ":_C._dispatch_get_computed_kernel_for_dispatch_key")
-OP_LOOKUP = _place("other packages' ops", "_ops:_OpNamespace.__getattr__")
-decompositions = _find("decompositions", "_decomp:decomposition_table", {})
-_destroy_library = _find("Python kernels", "library:Library._destroy")
+    current_kernel = find("Python kernels", ":_C._dispatch_get_computed_kernel_for_dispatch_key")
+OP_LOOKUP = place("other packages' ops", "_ops:_OpNamespace.__getattr__")
+decompositions = find("decompositions", "_decomp:decomposition_table", {})
+_destroy_library = find("Python kernels", "library:Library._destroy")
 
 
 def schema_of(op: OpOverload) -> "FunctionSchema":
@@ -203,23 +204,29 @@ def unregister(library: torch.library.Library) -> None:
 
 # Autograd
 
-BACKWARD_ENGINE = _place("backward passes", "autograd:_engine_run_backward")
-include_key = _find("backward passes", ":_C._IncludeDispatchKeyGuard")
-parse_key = _find("backward passes", ":_C._dispatch_key_parse")
-graph_nodes_made = _find("dispatch modes", ":_C._autograd._get_sequence_nr")
+BACKWARD_ENGINE = place("backward passes", "autograd:_engine_run_backward")
+include_key = find("backward passes", ":_C._IncludeDispatchKeyGuard")
+parse_key = find("backward passes", ":_C._dispatch_key_parse")
+_graph_task = find("backward passes", ":_C._current_graph_task_id", lambda: -1)
+graph_nodes_made = find("dispatch modes", ":_C._autograd._get_sequence_nr")
+
+
+def is_in_backward() -> bool:
+    return bool(_graph_task() >= 0)
+
 
 # Dispatch modes
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 else:
-    DispatchMode = _find("dispatch modes", "utils._python_dispatch:TorchDispatchMode", object)
-current_mode = _find("dispatch modes", "utils._python_dispatch:_get_current_dispatch_mode")
-count_modes = _find("dispatch modes", ":_C._len_torch_dispatch_stack")
-push_mode = _find("dispatch modes", ":_C._push_on_torch_dispatch_stack")
-pop_mode = _find("dispatch modes", ":_C._pop_torch_dispatch_stack")
-MODULE_CALL = _place("dispatch modes", "nn:Module._call_impl")
-OPTIMIZER_SETUP = _place("dispatch modes", "optim:Optimizer._patch_step_function")
+    DispatchMode = find("dispatch modes", "utils._python_dispatch:TorchDispatchMode", object)
+current_mode = find("dispatch modes", "utils._python_dispatch:_get_current_dispatch_mode")
+count_modes = find("dispatch modes", ":_C._len_torch_dispatch_stack")
+push_mode = find("dispatch modes", ":_C._push_on_torch_dispatch_stack")
+pop_mode = find("dispatch modes", ":_C._pop_torch_dispatch_stack")
+MODULE_CALL = place("dispatch modes", "nn:Module._call_impl")
+OPTIMIZER_SETUP = place("dispatch modes", "optim:Optimizer._patch_step_function")
 
 
 class LightDispatchMode(DispatchMode):
@@ -235,11 +242,11 @@ class LightDispatchMode(DispatchMode):
 
 # Checkpoints
 
-REBUILD_TENSOR = _place("checkpoints", "_utils:_rebuild_tensor")
-REBUILD_TENSOR_WITH_DTYPE = _place("checkpoints", "_utils:_rebuild_tensor_v3")
-LOAD_OLD_FORMAT = _place("checkpoints", "serialization:_legacy_load")
-_allowed_globals = _find("checkpoints", "_weights_only_unpickler:_get_allowed_globals")
-typed_storage = _find("checkpoints", ":Tensor._typed_storage")
+REBUILD_TENSOR = place("checkpoints", "_utils:_rebuild_tensor")
+REBUILD_TENSOR_WITH_DTYPE = place("checkpoints", "_utils:_rebuild_tensor_v3")
+LOAD_OLD_FORMAT = place("checkpoints", "serialization:_legacy_load")
+_allowed_globals = find("checkpoints", "_weights_only_unpickler:_get_allowed_globals")
+typed_storage = find("checkpoints", ":Tensor._typed_storage")
 
 
 def untyped(storage: Any) -> torch.UntypedStorage:
@@ -256,10 +263,10 @@ def forget_allowed_globals() -> None:
 # TorchScript, which a release may not have at all
 
 SCRIPT_CLASSES = [
-    _find("TorchScript", ":_C.ScriptFunction"),
-    _find("TorchScript", ":_C.ScriptMethod"),
+    find("TorchScript", ":_C.ScriptFunction"),
+    find("TorchScript", ":_C.ScriptMethod"),
 ]
-_script_state = _find("TorchScript", ":_C._jit_debug_module_iterators")
+_script_state = find("TorchScript", ":_C._jit_debug_module_iterators")
 
 
 def state_of_script(script: Any) -> Iterator[Tensor]:
@@ -271,15 +278,15 @@ def state_of_script(script: Any) -> Iterator[Tensor]:
 
 # Functions that torch's own Python code calls by a private name
 
-NATIVE_FUNCTIONS = _find("private functions", ":_VF", torch)
-NATIVE_NN_FUNCTIONS = _find("private functions", ":_C._nn", nn.functional)
-_find("private functions", ":_VF._pack_padded_sequence")
+NATIVE_FUNCTIONS = find("private functions", ":_VF", torch)
+NATIVE_NN_FUNCTIONS = find("private functions", ":_C._nn", nn.functional)
+find("private functions", ":_VF._pack_padded_sequence")
 
 # The rest
 
-mps_generator = _find("generators", "mps:_get_default_mps_generator")
-DEFAULT_DEVICE_CONTEXT = _place("the default device", "utils._device:DeviceContext.__init__")
-device_constructors = _find("the default device", "utils._device:_device_constructors", set)
+mps_generator = find("generators", "mps:_get_default_mps_generator")
+DEFAULT_DEVICE_CONTEXT = place("the default device", "utils._device:DeviceContext.__init__")
+device_constructors = find("the default device", "utils._device:_device_constructors", set)
 NO_TORCH_FUNCTION = nn.Parameter.__torch_function__  # what a subclass sets in order to opt out
 SCALER_SCALE = "_scale"  # read only from releases that are finished: those before 2.8
 
@@ -289,3 +296,7 @@ def compiler_tensor_class() -> Any:
     with contextlib.suppress(AttributeError, ImportError):
         return pkgutil.resolve_name("torch._subclasses.functional_tensor:FunctionalTensor")
     return None
+
+
+# The name that helpers of `find` were first given.
+_find, _place = find, place

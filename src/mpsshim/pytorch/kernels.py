@@ -67,7 +67,8 @@ def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Funct
     key = internals.parse_key(key_name)
 
     def native(*args: Any, **kwargs: Any) -> Any:
-        with internals.exclude_key(key, True):  # `redispatch` would refuse a wrapped number
+        # `redispatch` would refuse a wrapped number.
+        with internals.exclude_key(key, True), internals.without_torch_function():
             return resolve(name)(*args, **kwargs)
 
     others = internals.new_library("IMPL", "_", key_name)

@@ -57,6 +57,11 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OUR_FOLDERS) and not filename.startswith(_COMMAND_FOLDER)
 
 
+def is_plumbing(filename: str) -> bool:
+    """Whether code in this file only passes calls on, so that its caller is the one to name."""
+    return _role(filename) is _PLUMBING_ROLE
+
+
 def _search(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:
     nearest = None
     while frame is not None:

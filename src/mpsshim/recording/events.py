@@ -54,7 +54,7 @@ def record(
     name: str | None = None,
     origin: Origin | None = None,
     advice: str | None = None,
-) -> None:
+) -> Event:
     """Count one change at the caller's line. `what` must not vary from step to step."""
     sites = callsites.locate()
     key = (patch, kind, what, origin, sites)
@@ -75,6 +75,10 @@ def record(
             action()
     if new and settings.log_level() == "verbose":
         say(f"mpsshim: {patch}: {what}{f' ({name})' if name else ''} at {event.site}")
+    return event
+
+
+on_clear: list[Callable[[], None]] = []  # for those who keep an event, or remember having spoken
 
 
 def snapshot() -> list[Event]:
@@ -83,6 +87,8 @@ def snapshot() -> list[Event]:
 
 
 def clear() -> None:
+    for action in on_clear:
+        action()
     with _lock:
         _events.clear()
 

@@ -1,12 +1,13 @@
-"""After a fatal error that a switched-off patch would have handled, name the variable to set."""
+"""After a fatal error that a setting would have avoided, name the variable to set."""
 
 import atexit
 import re
 import sys
 from typing import Any
 
-from mpsshim.base import settings, versions
+from mpsshim.base import mps_errors, settings, versions
 from mpsshim.base.stderr import say
+from mpsshim.recording import events, float64_work
 from mpsshim.runtime import manager, need
 
 _LONGEST_CHAIN = 10  # a chain of causes can be a cycle
@@ -48,8 +49,14 @@ def hint(error: BaseException | None) -> str | None:
             if can_help and patch.errors and re.search(patch.errors, _text(error)):
                 variable = settings.variable_of(patch.name)
                 return f"mpsshim: set {variable}=1 to have this handled ({patch.summary})"
+        if re.search(mps_errors.AFTER_NARROWING, _text(error)) and _has_narrowed():
+            return f"mpsshim: float64 became float32, which can cause this; {settings.EXACT_REMEDY}"
         error = error.__cause__
     return None
+
+
+def _has_narrowed() -> bool:
+    return any(map(float64_work.exact_would_avoid, events.snapshot()))
 
 
 def _text(error: BaseException) -> str:

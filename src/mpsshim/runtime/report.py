@@ -4,9 +4,9 @@ import dataclasses
 import sys
 from typing import Any
 
-from mpsshim.base import tables, versions
+from mpsshim.base import settings, tables, versions
 from mpsshim.base.release import __version__
-from mpsshim.recording import child_processes, events, formatting
+from mpsshim.recording import child_processes, events, float64_work, formatting
 from mpsshim.recording.events import Event
 from mpsshim.runtime import discovery, manager, need
 
@@ -51,11 +51,16 @@ class Report:
         """At most ten lines."""
         device = " (simulated MPS device)" if versions.is_simulated() else ""
         count = len(self.events)
-        lines = [f"mpsshim: {count} {'entry' if count == 1 else 'entries'} for this run{device}"]
-        shown = self.events if count < SUMMARY_LINES else self.events[: SUMMARY_LINES - 2]
-        lines += [f"  {formatting.describe(event)}" for event in shown]
-        if len(shown) < count:
-            lines.append(f"  and {count - len(shown)} more; MPSSHIM_REPORT=report.json lists all")
+        title = f"mpsshim: {count} {'entry' if count == 1 else 'entries'} for this run{device}"
+        if any(map(float64_work.exact_would_avoid, self.events)):
+            title += f"; {settings.EXACT_REMEDY}"
+        folded = [f"  {line}" for line in float64_work.summary_lines(self.events)]
+        others = [event for event in self.events if not float64_work.is_routine(event)]
+        room = SUMMARY_LINES - 1 - len(folded)
+        shown = others if len(others) <= room else others[: room - 1]
+        lines = [title, *(f"  {formatting.describe(event)}" for event in shown), *folded]
+        if left := len(others) - len(shown):
+            lines.append(f"  and {left} more; MPSSHIM_REPORT=report.json lists all")
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -70,7 +75,8 @@ class Report:
 
 def report() -> Report:
     """What mpsshim has changed so far, in this process and its finished children."""
-    return Report(events.snapshot() + child_processes.received())
+    found = events.snapshot() + child_processes.received()
+    return Report(found + float64_work.verdict(found))
 
 
 def _cost(event: Event) -> tuple[float, ...]:

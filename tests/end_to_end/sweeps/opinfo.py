@@ -1,4 +1,8 @@
-"""Sweep PyTorch's OpInfo database on `mps` against the CPU: opinfo.py float32|float64 [OP ...]"""
+"""Sweep PyTorch's OpInfo database on `mps` against the CPU: opinfo.py float32|float64 [OP ...]
+
+Under MPSSHIM_FLOAT64=exact the reference is true float64, and dtypes and devices are compared too.
+Otherwise the reference is narrowed first.
+"""
 
 import itertools
 import os
@@ -13,7 +17,8 @@ from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils._pytree import tree_leaves, tree_map
 
 SAMPLES, SECONDS_PER_OP, START, MATCH = 3, 60, "OPINFO_WORKER_START", "match"
-NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+EXACT = os.environ.get("MPSSHIM_FLOAT64") == "exact"
+NARROW = {} if EXACT else {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # Reasons to leave an op out. A partial view reads storage outside its tensor, which .to() does not carry.
 LEFT_OUT = "sparse", "jiterator", "partial_views"
 # OpInfo hides random draws behind a saved RNG state; unhidden, they show which results are random.
@@ -54,6 +59,18 @@ def evaluate(op, sample, device):
     return results
 
 
+def assert_exact(op, sample, actual, expected, shape_only):
+    names_device = "device" in sample.kwargs or isinstance(sample.input, torch.Tensor)
+    for got, wanted in zip(actual, expected, strict=True):
+        if isinstance(wanted, torch.Tensor):
+            assert got.dtype is wanted.dtype, f"{got.dtype} for {wanted.dtype}"
+            assert got.is_mps or op.name == "to" or not names_device, "left the device"
+            if not shape_only and got.dtype in (torch.float64, torch.complex128):
+                torch.testing.assert_close(
+                    got.cpu(), wanted, rtol=1e-12, atol=1e-12, equal_nan=True
+                )
+
+
 def check(op, dtype):
     """MATCH, a reason to leave the op out, or the cause of its failure."""
     if reason := next((r for r in LEFT_OUT if r in op.name + op.variant_test_name), None):
@@ -79,6 +96,8 @@ def check(op, dtype):
                 (actual, expected),
             )
             torch.testing.assert_close(*pair, rtol=1e-3, atol=1e-4, equal_nan=True)
+            if EXACT:
+                assert_exact(op, sample, actual, expected, shape_only)
     except Exception as e:
         return f"{stage}: {type(e).__name__}: {' '.join(str(e).split())[:200]}"
     return MATCH

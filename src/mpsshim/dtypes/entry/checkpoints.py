@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from mpsshim.dtypes import policy
+from mpsshim.dtypes.hosted import saving, support
+from mpsshim.dtypes.hosted.tensor import host
 from mpsshim.dtypes.request import Request
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import internals, subclasses
 from mpsshim.pytorch.operands import MPS, map_tensors, names_mps
 
 # torch's old format fills its storages only after it has built every tensor.
@@ -28,7 +30,9 @@ _conversions: "weakref.WeakKeyDictionary[Any, Tensor]" = weakref.WeakKeyDictiona
 def install(edits: Edits) -> None:
     edits.wrap(*internals.REBUILD_TENSOR, _rebuild)
     edits.wrap(*internals.REBUILD_TENSOR_WITH_DTYPE, _rebuild_with_dtype)
+    edits.wrap(*subclasses.REBUILD_WITH_STATE, _rebuild_with_state)
     internals.forget_allowed_globals()
+    edits.wrap(*subclasses.LOAD_ZIP_FORMAT, _load)
     edits.wrap(*internals.LOAD_OLD_FORMAT, _legacy_load)
     edits.wrap_if_present(torch.jit, "load", _load_script)
     edits.when_imported("safetensors", lambda module: edits.wrap(module, "safe_open", _safe_open))
@@ -46,6 +50,27 @@ def _rebuild_with_dtype(rebuild: Function, /, storage: Any, *rest: Any) -> Any:
         storage = internals.typed_storage(_converted(storage, asked))
         rest = (*rest[:5], storage.dtype, *rest[6:])
     return rebuild(storage, *rest)
+
+
+def _rebuild_with_state(rebuild: Function, /, *args: Any) -> Any:
+    """A tensor that was hosted is hosted again, whatever the mode is now."""
+    result = rebuild(*args)
+    if (
+        saving.was_hosted(result)
+        and torch.float64 in policy.CLAIMED
+        and internals.has("exact float64")
+    ):
+        support.ensure()
+        host(result)
+    return result
+
+
+def _load(load: Function, file: Any, map_location: Any, /, *args: Any, **kwargs: Any) -> Any:
+    token = saving.map_location.set(map_location)
+    try:
+        return load(file, map_location, *args, **kwargs)
+    finally:
+        saving.map_location.reset(token)
 
 
 def _request(storage: Any, dtype: torch.dtype) -> Request | None:
@@ -74,7 +99,7 @@ def _converted(storage: Any, asked: Request) -> Tensor:
 def _legacy_load(load: Function, /, *args: Any, **kwargs: Any) -> Any:
     token = _unfilled.set([])
     try:
-        result = load(*args, **kwargs)
+        result = _load(load, *args, **kwargs)
         for fill in _unfilled.get():
             fill()
     finally:

@@ -3,7 +3,6 @@
 They call first and ask the policy on failure, so that what MPS accepts is never touched.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from mpsshim.dtypes import policy
+from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
 from mpsshim.dtypes.policy import CLAIMED
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import schemas
+from mpsshim.pytorch import schemas, signatures
 from mpsshim.pytorch.internals import without_torch_function
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs, names_mps, tensors
 
@@ -28,7 +28,16 @@ _PYTHON_DTYPES: dict[Any, torch.dtype] = {float: torch.float64, complex: torch.c
 def install(edits: Edits) -> None:
     for owner, name in schemas.taking("dtype"):
         if name not in NOT_SUBSTITUTED:
-            edits.wrap(owner, name, _call_with_any_dtype)
+            takes_data = owner is torch and name in _FROM_DATA
+            edits.wrap(owner, name, _call_with_any_data if takes_data else _call_with_any_dtype)
+
+
+def _call_with_any_data(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor` and its kin do not consult the `__torch_function__` of their data."""
+    data = args[0] if args else _data_argument(function.__name__, args, kwargs)
+    if is_hosted(data):
+        return policy.from_hosted_data(function, data, args, kwargs)
+    return _call_with_any_dtype(function, *args, **kwargs)
 
 
 def _call_with_any_dtype(function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +79,12 @@ def _is_bound_to_fail(function: Function, args: Args, kwargs: Kwargs) -> bool:
             dtype = torch.float64 if args[0].dtype.char == "d" else None
         if type(dtype) is not torch.dtype or dtype not in CLAIMED:
             return False
+        if isinstance(data, Hosted):  # it stays exact in any mode, and sees to that itself
+            return False
         from_mps = isinstance(data, Tensor) and data.is_mps
-    return names_mps(device) or (from_mps and not _ignores_operands_device(function.__name__))
+    return names_mps(device) or (
+        from_mps and not signatures.ignores_operands_device(function.__name__)
+    )
 
 
 def _ask_policy(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -80,7 +93,7 @@ def _ask_policy(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if name in _FROM_DATA:
         return _convert_data(function, args, kwargs, device)
     explicit = _explicit_dtype(args, kwargs)
-    copies_dtype = explicit is None and _is_like_its_operand(name)
+    copies_dtype = explicit is None and signatures.is_like_its_operand(name)
     dtype = explicit or _implied_dtype(name, args, kwargs)
     asked = None if dtype is None else policy.request(dtype, named=not copies_dtype)
     if asked is None or device.type != "mps":
@@ -122,29 +135,15 @@ def _explicit_dtype(args: Args, kwargs: Kwargs) -> torch.dtype | None:
 
 def _implied_dtype(name: str, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     """The dtype of a factory that is given none; None for other functions."""
-    if _is_like_its_operand(name):
+    if signatures.is_like_its_operand(name):
         return next(tensors((args, kwargs))).dtype
-    if not _is_factory(name):
+    if not signatures.is_factory(name):
         return None
     default = torch.get_default_dtype()
     has_complex = any(isinstance(value, complex) for value in (*args, *kwargs.values()))
     return torch.promote_types(default, torch.complex64) if has_complex else default
 
 
-def _is_factory(name: str) -> bool:
-    return name in schemas.op_names(r" device[=,)]")
-
-
-def _is_like_its_operand(name: str) -> bool:
-    return name.endswith("_like") or name.startswith("new_")
-
-
-@functools.cache
-def _ignores_operands_device(name: str) -> bool:
-    """Whether a tensor argument is only a size or a value, as in `zeros(n)`."""
-    return _is_factory(name) and not _is_like_its_operand(name)
-
-
 def _makes_values_from_scalars(name: str) -> bool:
     """`arange`, `linspace`, `scalar_tensor` and the like, which float32 would compute badly."""
-    return _is_factory(name) and name in schemas.op_names(r"Scalar (end|s)\b")
+    return signatures.is_factory(name) and name in schemas.op_names(r"Scalar (end|s)\b")

@@ -46,6 +46,7 @@ _RECURRENT = [
 
 
 def apply(edits: Edits) -> None:
+    policy.prepare(edits)
     names = schemas.op_names(_SEVERAL_TENSORS) - _NEVER_ALIGNED
     names = frozenset(n for n in names if not n.startswith("_") or n.startswith(_PRIVATE))
     operators = [(Tensor, name) for name in (*schemas.OPERATORS, "__setitem__")]

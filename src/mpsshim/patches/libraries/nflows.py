@@ -21,6 +21,7 @@ _MODULE = "nflows.distributions.normal"
 
 
 def apply(edits: Edits) -> None:
+    policy.prepare(edits)
     normal = importlib.import_module(_MODULE)
     for cls in (getattr(normal, name) for name in _CLASSES):
         edits.wrap(cls, "__init__", _init)

@@ -12,7 +12,7 @@ from torch import Tensor
 from mpsshim.dtypes import policy
 from mpsshim.dtypes.entry.install import wrap_entry_points
 from mpsshim.dtypes.request import DOUBLES
-from mpsshim.patches.narrow_float64 import backward, default_dtype, torchscript
+from mpsshim.patches.narrow_float64 import backward, promotion, torchscript
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands
@@ -23,7 +23,8 @@ def apply(edits: Edits) -> None:
     wrap_entry_points(edits)
     internals.optional(edits, "backward passes", backward.install)
     internals.optional(edits, "TorchScript", torchscript.install)
-    edits.optional("the default dtype", default_dtype.install)
+    promotion.cover_scalars(edits)
+    edits.optional("the default dtype", promotion.cover_default_dtype)
     for owner, name in ((torch, "float_power"), (Tensor, "float_power"), (Tensor, "float_power_")):
         edits.wrap(owner, name, _float_power)
     edits.wrap(torch, "norm", _norm)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.dtypes import policy
-from mpsshim.dtypes.entry import promotion
+from mpsshim.dtypes.entry import operators
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, kernels, operands
@@ -78,7 +78,7 @@ class _Narrowing(internals.LightDispatchMode):
                 asked = None
         request = None if asked is None else policy.request(asked, named=True)
         if request is None:
-            return promotion.call_with_promotion_retry(_PATCH, op, *args, **kwargs)
+            return operators.call_with_promotion_retry(_PATCH, op, *args, **kwargs)
         return policy.call(op, args, kwargs, request)
 
 

@@ -1,0 +1,227 @@
+"""Show hosted gradients to Python code that autograd calls, and give autograd plain ones back.
+
+C++ makes gradients without a class, and Python may answer with a tensor in the other place. Hooks
+and custom functions also run later, in another thread, so each takes its float64 region along.
+"""
+
+import contextvars
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction, FunctionCtx
+from torch.utils.hooks import BackwardHook
+
+from mpsshim.dtypes import modes
+from mpsshim.dtypes.hosted import transfers, work
+from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
+from mpsshim.patching import proxies
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import backward_engine, operands, subclasses
+from mpsshim.pytorch.internals import plain_to
+from mpsshim.pytorch.subclasses import subclasses_are_on, without_subclasses
+
+_SAVED_TENSORS: Any = BackwardCFunction.saved_tensors
+_subclasses_were_on = contextvars.ContextVar("subclasses_were_on", default=False)
+
+
+class _Slot(NamedTuple):
+    """What a tensor's gradient must be like."""
+
+    is_hosted: bool
+    is_on_device: bool
+    dtype: torch.dtype
+
+
+class _Call(NamedTuple):
+    """What the backward of one custom function must know of its forward."""
+
+    inputs: list[_Slot | None]
+    outputs: list[_Slot | None]
+    region: modes.Region
+
+
+def install(edits: Edits) -> None:
+    backward_engine.run_inside(edits, _resume_subclasses)
+    backward_engine.adjust_seeds(edits, _seeds_for_engine)
+    edits.set(subclasses.FUNCTION_BASE, "apply", classmethod(_apply))
+    edits.wrap(BackwardCFunction, "apply", _run_backward_of_function)
+    edits.wrap(FunctionCtx, "save_for_backward", _save_for_backward)
+    edits.set(BackwardCFunction, "saved_tensors", property(_saved_tensors))
+    edits.wrap(Tensor, "register_hook", _register_in_region)
+    edits.wrap(BackwardHook, "setup_input_hook", _note_module_inputs)
+    edits.wrap(BackwardHook, "setup_output_hook", _adapt_module_hooks)
+    edits.when_imported("torch.utils.checkpoint", functools.partial(_cover_checkpoints, edits))
+
+
+# Starting a pass
+
+
+def backward(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    token = _subclasses_were_on.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _subclasses_were_on.reset(token)
+
+
+def grad(function: Function, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    results = backward(function, outputs, inputs, *args, **kwargs)
+    if isinstance(results, dict):
+        return {key: _for_python(value, _slot(inputs[key])) for key, value in results.items()}
+    return tuple(map(_for_python, results, _slots(inputs)))
+
+
+def _resume_subclasses(outputs: Sequence[Any]) -> Any:
+    """Turn subclass handling on again for the pass, so that hooks see what the program sees."""
+    if any(slot and slot.is_on_device for slot in _slots(outputs)):
+        work.count_device_round()
+    return subclasses.with_subclasses() if _subclasses_were_on.get() else None
+
+
+def _seeds_for_engine(outputs: Sequence[Any], seeds: backward_engine.Seeds) -> Any:
+    if len(outputs) != len(seeds):
+        return seeds
+    return tuple(map(_for_engine, seeds, _slots(outputs)))
+
+
+# Crossing between C++ and Python
+
+
+def _slot(value: object) -> _Slot | None:
+    if not isinstance(value, Tensor):
+        return None
+    with without_subclasses():
+        return _Slot(isinstance(value, Hosted), value.is_mps, value.dtype)
+
+
+def _slots(values: Any) -> list[_Slot | None]:
+    return list(map(_slot, values if isinstance(values, (tuple, list)) else [values]))
+
+
+def _for_python(gradient: Any, slot: _Slot | None) -> Any:
+    """It is marked through an alias, since the same gradient may flow on to a CPU tensor."""
+    if slot is None or not isinstance(gradient, Tensor):
+        return gradient
+    if slot.is_hosted == isinstance(gradient, Hosted):
+        return gradient
+    return host(alias(gradient)) if slot.is_hosted else alias(gradient)
+
+
+def _for_engine(gradient: Any, slot: _Slot | None) -> Any:
+    if slot is None or not isinstance(gradient, Tensor):
+        return gradient
+    with without_subclasses():
+        if isinstance(gradient, Hosted) and slot.is_on_device:
+            return transfers.upload(plain_to(gradient, slot.dtype))
+        if slot.is_hosted and gradient.is_mps:
+            return plain_to(transfers.download(gradient), slot.dtype)
+    return alias(gradient) if isinstance(gradient, Hosted) else gradient
+
+
+def _each(convert: Function, gradients: Any, slots: list[_Slot | None]) -> Any:
+    """Convert one gradient or a tuple of them, which may be longer than the slots."""
+    if not isinstance(gradients, tuple):
+        return convert(gradients, slots[0]) if slots else gradients
+    return (*map(convert, gradients, slots), *gradients[len(slots) :])
+
+
+# Hooks
+
+
+def register_hook(register: Function, t: Tensor, /, hook: Function) -> Any:
+    slot = _slot(t)
+
+    @functools.wraps(hook, updated=())
+    def adapted(gradient: Tensor) -> Any:
+        return _for_engine(hook(_for_python(gradient, slot)), slot)
+
+    return proxies.original(register)(t, adapted)
+
+
+def _register_in_region(register: Function, t: Tensor, /, hook: Function) -> Any:
+    in_region = modes.current_region() != modes.NO_REGION
+    return register(t, modes.bound(hook) if in_region else hook)
+
+
+def _note_module_inputs(setup: Function, hooks: Any, args: Any, /) -> Any:
+    hooks.input_slots = _slots(args)
+    return setup(hooks, args)
+
+
+def _adapt_module_hooks(setup: Function, hooks: Any, results: Any, /) -> Any:
+    inputs, outputs = getattr(hooks, "input_slots", []), _slots(results)
+
+    def call_hook(hook: Function, module: Any, of_inputs: Any, of_outputs: Any) -> Any:
+        seen = _each(_for_python, of_inputs, inputs), _each(_for_python, of_outputs, outputs)
+        return _each(_for_engine, hook(module, *seen), inputs)
+
+    def call_pre_hook(hook: Function, module: Any, of_outputs: Any) -> Any:
+        return _each(_for_engine, hook(module, _each(_for_python, of_outputs, outputs)), outputs)
+
+    hooks.user_hooks = [functools.partial(modes.bound(call_hook), h) for h in hooks.user_hooks]
+    hooks.user_pre_hooks = [
+        functools.partial(modes.bound(call_pre_hook), hook) for hook in hooks.user_pre_hooks
+    ]
+    return setup(hooks, results)
+
+
+# Custom functions and checkpointing
+
+
+def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = super(subclasses.FUNCTION_BASE, cls).apply(*args, **kwargs)
+    if not subclasses_are_on():
+        return result
+    outputs = result if isinstance(result, tuple) else (result,)
+    hosted_inputs = [arg for arg in args if isinstance(arg, Hosted)]
+    with without_subclasses():
+        for t in outputs:  # an input that is returned as it is comes back as a new, plain view
+            if type(t) is Tensor and any(operands.share_memory(t, h) for h in hosted_inputs):
+                host(t)
+        nodes = (t.grad_fn for t in outputs if isinstance(t, Tensor))
+        node: Any = next((n for n in nodes if isinstance(n, BackwardCFunction)), None)
+    if node is not None:
+        node.mpsshim_call = _Call(_slots(args), _slots(outputs), modes.current_region())
+    return result
+
+
+def _run_backward_of_function(apply: Function, node: Any, /, *gradients: Any) -> Any:
+    call: _Call | None = getattr(node, "mpsshim_call", None)
+    if call is None:
+        return apply(node, *gradients)
+    with modes.resumed(call.region):
+        results = apply(node, *_each(_for_python, gradients, call.outputs))
+    return _each(_for_engine, results, call.inputs)
+
+
+def _save_for_backward(save: Function, context: Any, /, *tensors: Any) -> Any:
+    if any(map(is_hosted, tensors)):
+        context.mpsshim_saved = _slots(tensors)
+    return save(context, *tensors)
+
+
+def _saved_tensors(node: Any) -> Any:
+    """A saved output is rebuilt by C++, without its class."""
+    saved = _SAVED_TENSORS.__get__(node)
+    slots = getattr(node, "mpsshim_saved", None)
+    return saved if slots is None else _each(_for_python, saved, slots)
+
+
+def _cover_checkpoints(edits: Edits, module: Any) -> None:
+    edits.wrap(module, subclasses.CHECKPOINT_FORWARD, _checkpoint)
+
+
+def _checkpoint(start: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The function runs again during backward, and must get the same dtypes and classes."""
+    slots = _slots(args)
+    in_region = modes.bound(function)
+
+    def with_classes(*inputs: Any, **named: Any) -> Any:
+        own = slots[len(slots) - len(inputs) :]  # the options come before the inputs
+        return in_region(*map(_for_python, inputs, own), **named)
+
+    return start(with_classes, *args, **kwargs)

@@ -1,0 +1,128 @@
+"""The hosted tensor's `__torch_function__`: the op table first, then the common case, quickly."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor, nn
+
+from mpsshim.dtypes.hosted import op_table, placement, saving
+from mpsshim.dtypes.hosted.tensor import Hosted, hosted_class
+from mpsshim.patching import proxies
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import operands, signatures, subclasses
+from mpsshim.pytorch.internals import OpOverload, TensorBase
+from mpsshim.pytorch.operands import Args, Kwargs
+from mpsshim.pytorch.subclasses import call_without_subclasses, without_subclasses
+from mpsshim.recording.float64_work import count_op
+
+_ORDINARY = frozenset((Hosted, hosted_class(nn.Parameter)))
+# Arguments of these types need no look: they hold no other tensor, device or generator.
+_SIMPLE = _ORDINARY | {int, float, bool, type(None), slice, type(...), torch.Size, torch.dtype}
+_STAY_HOSTED = frozenset((torch.float64, torch.complex128, torch.bool, torch.int64))
+# Read so often that they are worth sparing the trip through torch's argument parser.
+_ATTRIBUTES = ("shape", "dtype", "ndim", "layout", "is_sparse", "is_leaf", "grad_fn", "is_nested")
+_QUERIES = ("size", "dim", "ndimension", "numel", "is_floating_point", "is_complex", "stride")
+
+
+def install_on_class() -> None:
+    """Complete the class, which `tensor.py` cannot do without importing its own users."""
+    members: dict[str, Any] = {
+        "__torch_function__": classmethod(_torch_function),
+        "__reduce_ex__": saving.reduce,
+        **{name: property(_query(vars(TensorBase)[name].__get__)) for name in _ATTRIBUTES},
+        **{name: _query(getattr(TensorBase, name)) for name in _QUERIES},
+    }
+    for name, member in members.items():
+        setattr(Hosted, name, member)
+
+
+def _query(read: Function) -> Function:
+    def query(*args: Any, **kwargs: Any) -> Any:
+        return call_without_subclasses(read, (), args, kwargs)
+
+    return query
+
+
+def _torch_function(
+    cls: type, function: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
+) -> Any:
+    call = _quick_call(function)
+    if call is not None and not kwargs:
+        for arg in args:
+            if type(arg) not in _SIMPLE and not _is_simple_sequence(arg):
+                break
+        else:
+            result = call_without_subclasses(call, (), args)
+            if type(result) is Tensor and result.dtype in _STAY_HOSTED and not result.is_sparse:
+                count_op(result.nbytes)
+                result.__class__ = Hosted
+                return result
+            return _settled(result)
+    if _ORDINARY.issuperset(types):
+        return _run(function, args, kwargs or {})
+    return _run_among_other_classes(function, types, args, kwargs or {})
+
+
+def _is_simple_sequence(arg: object) -> bool:
+    return (type(arg) is tuple or type(arg) is list) and _SIMPLE.issuperset(map(type, arg))
+
+
+def _settled(result: Any) -> Any:
+    if not isinstance(result, (Tensor, tuple, list)):
+        return result
+    with without_subclasses():
+        if nbytes := operands.nbytes(result):
+            count_op(nbytes)
+        return operands.map_tensors(placement.settle, result)
+
+
+@functools.lru_cache(maxsize=4096)
+def _quick_call(function: Function) -> Function | None:
+    """What to call when all operands are hosted; None if the function always needs a closer look."""
+    is_special = isinstance(function, OpOverload) or _handler(function) is not None
+    if is_special or signatures.ignores_operands_device(operands.name_of(function)):
+        return None
+    return proxies.original(function)
+
+
+def _handler(function: Function) -> Function | None:
+    name = operands.name_of(function)
+    if name in ("__get__", "__set__"):
+        descriptor = getattr(function, "__self__", None)
+        name = f"{getattr(descriptor, '__name__', '')}.{name}"
+    return op_table.by_rows if name.startswith("_foreach_") else op_table.HANDLERS.get(name)
+
+
+def _run(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    with without_subclasses():
+        if isinstance(function, OpOverload) and subclasses.is_inside_dispatch_mode():
+            return function(*args, **kwargs)  # C++ made this call, and knows where its tensors are
+        if handler := _handler(function):
+            return handler(function, *args, **kwargs)
+        return placement.run(function, args, kwargs)
+
+
+def _run_among_other_classes(function: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Let another class's handler go first, and place the call when that handler makes it."""
+    if not all(issubclass(kind, Tensor) for kind in types):
+        return NotImplemented  # it unwraps its own objects, and calls again
+    plain = (kind.plain_class if issubclass(kind, Hosted) else kind for kind in types)
+    others = tuple(dict.fromkeys(filter(subclasses.has_own_handler, plain)))
+    for kind in others:
+        handle: Callable[..., Any] = kind.__torch_function__
+        result = handle(_Placed(function), others, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return NotImplemented if others else _run(function, args, kwargs)
+
+
+class _Placed(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+    """A function that compares equal to another, and runs it where its operands belong."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(t, Hosted) for t in operands.tensors((args, kwargs))):
+            return _run(self.__wrapped__, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)

@@ -1,0 +1,55 @@
+"""What the policy asks of `exact`: keep float64, on the CPU. It may be called in any state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.dtypes.hosted import op_table, placement, work
+from mpsshim.dtypes.hosted.tensor import Hosted
+from mpsshim.dtypes.request import Request
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import operands, signatures
+from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
+from mpsshim.pytorch.subclasses import without_subclasses
+from mpsshim.recording.float64_work import count_op
+
+
+def to_mps(t: Tensor, request: Request, **options: Any) -> Tensor:
+    """`t.to("mps", request.dtype)` as a new hosted tensor."""
+    work.note_chooser()
+    with without_subclasses():
+        result = op_table.convert(t, MPS, request.dtype, **options)
+        count_op(operands.nbytes(result))
+    return result
+
+
+def call(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
+    """Make a call whose `dtype` argument, given or implied, is float64 or complex128."""
+    work.note_chooser()
+    name = signatures.plain_name(operands.name_of(function))
+    if signatures.is_factory(name) or "device" in kwargs:
+        kwargs = {**kwargs, "device": CPU}
+        if not any(arg is request.dtype for arg in args):
+            kwargs["dtype"] = request.dtype
+    with without_subclasses():
+        if signatures.is_like_its_operand(name) and args and args[0].is_mps:
+            args = (torch.empty_like(args[0], device=CPU), *args[1:])  # its values are not read
+        return placement.run_on_cpu(function, args, kwargs)
+
+
+def promote(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
+    """Make a call whose operands promote to float64, although none on MPS is float64."""
+    work.note_chooser()
+    with without_subclasses():
+        return placement.run_on_cpu(function, args, kwargs)
+
+
+def from_hosted_data(function: Function, data: Hosted, args: Args, kwargs: Kwargs) -> Any:
+    """`torch.tensor`, `as_tensor` or `asarray` of a hosted tensor, whose device they read in C++."""
+    device = torch.device(kwargs.get("device") or MPS)
+    with without_subclasses():
+        result = function(*args, **{**kwargs, "device": CPU})
+        if device.type == "mps":
+            return placement.settle(result)
+        return result.to(device, copy=operands.share_memory(result, data))

@@ -1,0 +1,240 @@
+"""The functions that a hosted tensor does not simply run where `placement.py` says.
+
+Each handler is called as `handler(function, *args, **kwargs)`, with subclass handling off.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.dtypes.hosted import autograd, placement, transfers
+from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, plain_leaf
+from mpsshim.dtypes.request import DOUBLES
+from mpsshim.patching import proxies
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import arguments, internals, operands, subclasses
+from mpsshim.pytorch.internals import plain_to
+from mpsshim.pytorch.operands import CPU, MPS
+
+HANDLERS: dict[str, Function] = {}  # by a function's name, or by `attribute.__get__`
+
+
+def implements(*names: str) -> Callable[[Function], Function]:
+    def register(handler: Function) -> Function:
+        HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+# Conversions
+
+
+def convert(
+    t: Tensor, device: torch.device, dtype: torch.dtype, copy: bool = False, **options: Any
+) -> Tensor:
+    """`t.to(device, dtype)`, where `t` is hosted or the result is to be."""
+    was_hosted = isinstance(t, Hosted)
+    if device.type != "mps":
+        return plain_to(t, device, dtype, copy=True, **options)
+    if not was_hosted and dtype not in DOUBLES:  # it is to be like a hosted mask or index
+        return t.to(MPS, dtype, copy=copy, **options)
+    source = transfers.for_reading(t) if t.is_mps else t
+    result = plain_to(source, CPU, dtype, copy=copy or not was_hosted, **options)
+    return placement.settle(result)
+
+
+@implements("to")
+def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    asked = arguments.parse_to(args, kwargs)
+    if asked is None:
+        return proxies.original(to)(t, *args, **kwargs)
+    like = next(operands.tensors((args, kwargs)), None)
+    device = _device_of(like) if like is not None else asked.device or MPS
+    return convert(t, device, asked.dtype or t.dtype, asked.copy, **asked.options)
+
+
+@implements("type_as")
+def _type_as(type_as: Function, t: Tensor, /, other: Tensor) -> Tensor:
+    return convert(t, _device_of(other), other.dtype)
+
+
+@implements("cpu")
+def _cpu(cpu: Function, t: Tensor, /, **options: Any) -> Tensor:
+    return convert(t, CPU, t.dtype, **options)
+
+
+@implements("type")
+def _type(type_: Function, t: Tensor, /, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:
+        return proxies.original(type_)(t).replace("torch.", "torch.mps.", 1)
+    device, parsed = arguments.parse_type(dtype)
+    if parsed is None:
+        return proxies.original(type_)(t, dtype, *args, **kwargs)
+    return convert(t, torch.device(device or "mps"), parsed)
+
+
+@implements("_parse_to")
+def _parse_to(parse: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """`module.to(tensor)` reads the tensor's device in C++."""
+    return (MPS, *proxies.original(parse)(*args, **kwargs)[1:])
+
+
+@implements("copy_")
+def _copy(copy_: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    source = next(operands.tensors((args, kwargs)), None)
+    if source is None or source.is_mps == target.is_mps:
+        return proxies.original(copy_)(target, *args, **kwargs)
+    return proxies.original(copy_)(target, _beside(target, source))
+
+
+@implements("__setitem__")
+def _setitem(setitem: Function, target: Tensor, index: Any, value: Any, /) -> Any:
+    if target.is_mps and isinstance(value, Hosted):
+        value = _beside(target, value)
+    return placement.run(setitem, (target, index, value), {})
+
+
+@implements("numpy")
+def _numpy(numpy: Function, t: Tensor, /, *, force: bool = False) -> Any:
+    if not force:
+        raise TypeError(
+            "can't convert mps:0 device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
+        )
+    return t.detach().clone().numpy(force=True)
+
+
+def _device_of(t: Tensor) -> torch.device:
+    return MPS if isinstance(t, Hosted) else t.device
+
+
+def _beside(target: Tensor, source: Tensor) -> Tensor:
+    """A source that is about to be copied into a target in the other place."""
+    if source.is_mps:
+        return transfers.for_reading(source)
+    return transfers.upload(plain_to(source, target.dtype))
+
+
+# Functions whose results follow one operand each
+
+
+@implements("view_as", "expand_as", "reshape_as", "view")
+def _like_the_first(function: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Only the other operand's shape is read. A view as another dtype stays with its memory."""
+    result = proxies.original(function)(t, *args, **kwargs)
+    return host(result) if isinstance(t, Hosted) else result
+
+
+@implements("broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d")
+def _one_for_each(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    results = proxies.original(function)(*args, **kwargs)
+    pairs = zip(operands.tensors((args, kwargs)), operands.tensors(results), strict=True)
+    for source, result in pairs:
+        if isinstance(source, Hosted):
+            host(result)
+    return results
+
+
+@implements("_pack_padded_sequence", "_pad_packed_sequence")
+def _with_lengths(function: Function, data: Tensor, /, *args: Any) -> tuple[Tensor, Tensor]:
+    """The second result, of lengths or batch sizes, is on the CPU wherever the data is."""
+    values, lengths = proxies.original(function)(data, *args)
+    return host(values) if isinstance(data, Hosted) else values, lengths
+
+
+@implements(
+    *("result_type", "is_same_size", "is_set_to", "resize_as_", "resize_as", "_base.__get__"),
+    *("_has_compatible_shallow_copy_type", "__reduce_ex__"),
+)
+def _as_it_is(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """These read no values, and make no tensor that needs a place."""
+    result = proxies.original(function)(*args, **kwargs)
+    is_new = operands.name_of(function) == "resize_as" and isinstance(args[0], Hosted)
+    return host(result) if is_new else result
+
+
+@implements("get_device")
+def _get_device(function: Function, t: Tensor, /) -> int:
+    return 0
+
+
+# Autograd
+
+
+@implements("grad.__get__", "_grad.__get__")
+def _get_grad(get: Function, t: Tensor, /) -> Tensor | None:
+    grad = get(t)
+    return None if grad is None else host(grad)
+
+
+@implements("grad.__set__", "_grad.__set__")
+def _set_grad(set_: Function, t: Tensor, grad: Any, /) -> None:
+    if isinstance(grad, Tensor) and not isinstance(grad, Hosted):
+        grad = plain_to(transfers.download(grad), t.dtype) if grad.is_mps else alias(grad)
+    set_(t, grad)
+
+
+implements("backward")(autograd.backward)
+implements("grad")(autograd.grad)
+implements("register_hook")(autograd.register_hook)
+
+
+# Copies and text
+
+
+@implements("__deepcopy__")
+def _deepcopy(deepcopy: Function, t: Hosted, memo: dict[int, Any], /) -> Any:
+    if not t.is_leaf:
+        return deepcopy(t, memo)  # it raises
+    if id(t) not in memo:
+        leaf = plain_leaf(t)
+        leaf.grad = None if t.grad is None else alias(t.grad)
+        attributes, leaf.__dict__ = leaf.__dict__, {}
+        memo[id(t)] = result = host(copy.deepcopy(leaf, memo))
+        with subclasses.with_subclasses():
+            result.__dict__.update(copy.deepcopy(attributes, memo))
+    return memo[id(t)]
+
+
+@implements("__repr__")
+def _repr(function: Function, t: Hosted, /, *, tensor_contents: str | None = None) -> Any:
+    """torch's own text, made from a CPU tensor that has the attributes to be shown."""
+    if internals.hides_values(t):
+        return function(t, tensor_contents=tensor_contents)
+    is_ordinary = t.plain_class in (Tensor, torch.nn.Parameter)
+    shown = {"device": MPS, "grad_fn": t.grad_fn, "requires_grad": t.requires_grad}
+    stand_in = t.detach()
+    stand_in.__class__ = type("tensor" if is_ordinary else type(t).__name__, (Tensor,), shown)
+    return subclasses.tensor_as_text(stand_in, tensor_contents=tensor_contents)
+
+
+@implements("__format__")
+def _format(function: Function, t: Tensor, spec: str, /) -> str:
+    if t.dim() == 0:
+        return format(t.item(), spec)
+    with subclasses.with_subclasses():
+        return object.__format__(t, spec)
+
+
+@implements("__iter__")
+def _iterate(function: Function, t: Tensor, /) -> Any:
+    return iter([host(row) for row in function(t)])
+
+
+def by_rows(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a `_foreach` op one tensor at a time, if its lists mix hosted and device tensors."""
+    lists = [arg for arg in args if isinstance(arg, (list, tuple))]
+    if not lists or not any(t.is_mps for t in operands.tensors(lists)):
+        return placement.run(function, args, kwargs)
+    results = []
+    for index in range(len(lists[0])):
+        row = tuple(a[index : index + 1] if isinstance(a, (list, tuple)) else a for a in args)
+        if any(isinstance(t, Hosted) for t in operands.tensors((row, kwargs))):
+            results.append(placement.run(function, row, kwargs))
+        else:
+            results.append(function(*row, **kwargs))
+    return args[0] if function.__name__.endswith("_") else tuple(result[0] for result in results)

@@ -1,0 +1,197 @@
+"""Decide where a call with a hosted operand runs: where its result belongs under torch's rules."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.dtypes import narrowing
+from mpsshim.dtypes.damage import checked_cast
+from mpsshim.dtypes.hosted import transfers, work
+from mpsshim.dtypes.hosted.tensor import Hosted, host
+from mpsshim.dtypes.request import DOUBLES, double_of
+from mpsshim.patching import proxies
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import mapping, operands, signatures
+from mpsshim.pytorch.internals import plain_to
+from mpsshim.pytorch.operands import Args, Kwargs, is_inexact
+from mpsshim.recording import events, float64_work
+
+# MPS takes a 0-dim CPU operand in these, which saves an upload.
+_TAKE_CPU_SCALARS = {"add", "sub", "rsub", "mul", "div", "truediv", "getitem"}
+# Beside the pointwise ops, these round a 0-dim operand to the dtype of the others.
+_ROUND_SCALARS = {
+    *("where", "fill", "masked_fill", "index_fill", "clip", "multiply", "divide", "subtract"),
+    *("truediv", "floordiv", "mod", "rsub", "setitem"),
+}
+# The CPU refuses float64 beside float32 in these. Listing them saves a download to find that out.
+_NEED_ONE_DTYPE = {
+    *("linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("layer_norm", "group_norm", "batch_norm", "scaled_dot_product_attention"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"),
+}
+# These promote to float64 going forward, and their backward then refuses the mix.
+_NEED_WIDENING = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
+
+
+def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Make a call that has hosted operands, and perhaps others on the device or the CPU."""
+    found = list(operands.tensors((args, kwargs)))
+    on_device = [t for t in found if t.is_mps]
+    name = signatures.plain_name(operands.name_of(function))
+    if _result_stays_on_cpu(name, found, on_device, kwargs):
+        return run_on_cpu(function, args, kwargs, hosts_result=False)
+    if not on_device:
+        return run_on_cpu(function, args, kwargs)
+    written = operands.targets(function, args, kwargs)
+    if _belongs_on_device(name, found, on_device, written):
+        return _run_on_device(function, args, kwargs, name)
+    if not (any(map(is_inexact, on_device)) and any(t.dtype in DOUBLES for t in found)):
+        return run_on_cpu(function, args, kwargs)
+    return _run_with_mixed_precision(function, args, kwargs, name, written)
+
+
+def run_on_cpu(
+    function: Function, args: Args, kwargs: Kwargs, hosts_result: bool = True, widen: bool = False
+) -> Any:
+    """Run on CPU copies of the device operands, and give each result its place."""
+    written = operands.targets(function, args, kwargs)
+    written += operands.side_outputs(function, args, kwargs)
+    originals: dict[int, Tensor] = {}
+
+    def send(t: Tensor) -> Tensor:
+        copy = t
+        if t.is_mps:
+            is_written = any(t is target for target in written)
+            copy = transfers.download(t) if is_written else transfers.for_reading(t)
+            copy = plain_to(copy, double_of(t.dtype)) if widen else copy
+        originals[id(copy)] = t
+        return copy
+
+    def receive(t: Tensor) -> Tensor:
+        if id(t) in originals:
+            return originals[id(t)]
+        return settle(t) if hosts_result else t
+
+    result = mapping.call_on_copies(
+        proxies.original(function), args, kwargs, send, receive=receive, adapt=operands.for_cpu
+    )
+    if written or next(operands.tensors(result), None) is not None:
+        float64_work.count_op(operands.nbytes(written or result))
+    for target in written:
+        if target.is_mps:
+            work.count_crossing(target, to_cpu=False)
+    return result
+
+
+def settle(t: Tensor) -> Tensor:
+    """Give a new CPU result its place. Masks and indices stay hosted, so that they cost no wait."""
+    if not t.is_cpu or isinstance(t, Hosted):
+        return t
+    is_dense = t.layout is torch.strided and not t.is_nested
+    if is_inexact(t) and t.dtype not in DOUBLES and is_dense and t.element_size() > 1:
+        is_leaf = t.requires_grad and t.is_leaf
+        return transfers.upload(t.detach()).requires_grad_() if is_leaf else _upload(t)
+    return host(t)
+
+
+def _upload(t: Tensor) -> Tensor:
+    """A view may be of a tensor that someone else holds, and then is not kept."""
+    return transfers.upload(t) if operands.is_view(t) else transfers.upload_result(t)
+
+
+def _result_stays_on_cpu(
+    name: str, found: list[Tensor], on_device: list[Tensor], kwargs: Kwargs
+) -> bool:
+    """Whether the call asks for another device, or takes hosted tensors only as sizes or values."""
+    if kwargs.get("device") is not None:
+        return torch.device(kwargs["device"]).type != "mps"
+    if signatures.ignores_operands_device(name):
+        return True
+    first = found[0] if found else None
+    if on_device or first is None or isinstance(first, Hosted) or not first.dim():
+        return False
+    return not any(isinstance(t, Hosted) and t.dim() for t in found)
+
+
+def _belongs_on_device(
+    name: str, found: list[Tensor], on_device: list[Tensor], written: list[Tensor]
+) -> bool:
+    if any(not t.is_mps for t in written):
+        return False
+    if name == "getitem":
+        return found[0].is_mps
+    doubles = [t for t in found if t.dtype in DOUBLES]
+    if not doubles:
+        return bool(written) or any(is_inexact(t) or t.dim() for t in on_device)
+    return (
+        not any(t.dim() for t in doubles)
+        and any(t.dim() and is_inexact(t) for t in on_device)
+        and (name in _ROUND_SCALARS or signatures.is_pointwise(name))
+    )
+
+
+def _run_on_device(function: Function, args: Args, kwargs: Kwargs, name: str) -> Any:
+    """Run on the device. A 0-dim float64 is rounded, as the CPU would round it."""
+
+    def send(t: Tensor) -> Tensor:
+        if t.is_mps or not (isinstance(t, Hosted) or (t.dtype in DOUBLES and not t.dim())):
+            return t
+        small = plain_to(t, narrowing.stand_in(t.dtype)) if t.dtype in DOUBLES else t
+        if not t.dim() and name in _TAKE_CPU_SCALARS:
+            return small
+        return transfers.for_reading(t) if small is t else transfers.upload(small)
+
+    return mapping.call_on_copies(function, args, kwargs, send)
+
+
+def _run_with_mixed_precision(
+    function: Function, args: Args, kwargs: Kwargs, name: str, written: list[Tensor]
+) -> Any:
+    """Run float64 beside float32 as the CPU does or, where it refuses, in one precision."""
+    has_double_target = any(t.dtype in DOUBLES for t in written)
+    if has_double_target:
+        in_one_precision = functools.partial(run_on_cpu, function, args, kwargs, widen=True)
+    else:
+        in_one_precision = functools.partial(_run_narrowed, function, args, kwargs, name)
+    if name in _NEED_WIDENING:
+        return run_on_cpu(function, args, kwargs, widen=True)
+    if name in _NEED_ONE_DTYPE:
+        return in_one_precision()
+    try:
+        return run_on_cpu(function, args, kwargs)
+    except (RuntimeError, ValueError) as error:
+        if type(error) not in (RuntimeError, ValueError):
+            raise
+        refusal = error
+    try:
+        return in_one_precision()
+    except (RuntimeError, ValueError) as error:
+        if type(error) not in (RuntimeError, ValueError):
+            raise
+    raise refusal
+
+
+def _run_narrowed(function: Function, args: Args, kwargs: Kwargs, name: str) -> Any:
+    narrowed: list[Tensor] = []
+
+    def send(t: Tensor) -> Tensor:
+        if not isinstance(t, Hosted):
+            return t
+        if t.dtype not in DOUBLES:
+            return transfers.for_reading(t)
+        narrowed.append(t)
+        return transfers.upload(checked_cast(t, narrowing.stand_in(t.dtype)))
+
+    result = mapping.call_on_copies(function, args, kwargs, send)
+    events.record(
+        float64_work.PATCH,
+        "narrowed",
+        f"float64 became float32 in {name}, which refuses float64 beside float32",
+        nbytes=operands.nbytes(narrowed),
+        origin="data",
+        advice="to keep float64, call .double() on the model or on the other operands",
+    )
+    return result

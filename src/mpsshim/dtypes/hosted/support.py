@@ -1,0 +1,62 @@
+"""The wrappers that hosted tensors need in the rest of torch. They go on when `exact` is selected."""
+
+import functools
+import threading
+from typing import Any
+
+from torch import Tensor, nn
+
+from mpsshim.dtypes import modes
+from mpsshim.dtypes.hosted import autograd, dispatch, invalidation, optimizers
+from mpsshim.dtypes.hosted.tensor import Hosted, alias, host
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals, subclasses
+
+_lock = threading.RLock()
+_waiting: dict[str, Edits] = {}  # the edits that will take the wrappers, until they have them
+
+
+def install_when_needed(edits: Edits) -> None:
+    edits.put(_waiting, "edits", edits)
+    modes.before_exact(edits, ensure)
+
+
+def ensure() -> None:
+    """Be ready for hosted tensors."""
+    _complete_class()
+    with _lock:
+        if (edits := _waiting.pop("edits", None)) is not None:
+            edits.optional("exact float64 in modules", _cover_parameters)
+            edits.optional("reusing downloads", invalidation.install)
+            edits.optional("exact float64 in hooks and custom functions", autograd.install)
+            edits.optional("exact float64 in fused optimizers", optimizers.install)
+
+
+@functools.cache
+def _complete_class() -> None:
+    internals.require("exact float64")
+    dispatch.install_on_class()
+
+
+def _cover_parameters(edits: Edits) -> None:
+    for owner, name, wrapper in (
+        (nn.Parameter, "__new__", _new_parameter),
+        (*subclasses.MAKE_SUBCLASS, _make_subclass),
+    ):
+        edits.set(owner, name, getattr(owner, name))  # the function, out of its `staticmethod`
+        edits.wrap(owner, name, wrapper)
+
+
+def _new_parameter(new: Function, /, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make a true `Parameter` of hosted data; for other subclasses torch only sets a flag."""
+    data = args[0] if args else kwargs.get("data")
+    if not (isinstance(data, Hosted) and data.plain_class in (Tensor, nn.Parameter)):
+        return new(cls, *args, **kwargs)
+    kwargs.pop("data", None)
+    return host(new(cls, alias(data).detach(), *args[1:], **kwargs))
+
+
+def _make_subclass(make: Function, /, cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
+    made = make(cls, data, *args, **kwargs)
+    return host(made) if isinstance(data, Hosted) else made

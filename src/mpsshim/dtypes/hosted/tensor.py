@@ -1,0 +1,112 @@
+"""The hosted tensor: an ordinary CPU tensor whose class says that it is on `mps`.
+
+C++ sees a CPU tensor, so autograd's formulas, composite ops and LAPACK give the CPU's bits. A
+wrapper subclass could not do that: backward formulas call factories in C++ with its dtype and its
+device. `dispatch.py` gives the class its `__torch_function__`.
+
+While subclass handling is off, as it is inside that handler, a hosted tensor tells the truth: it
+is on the CPU. The functions of this package run in that state unless they say otherwise.
+"""
+
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.pytorch.internals import TensorBase
+from mpsshim.pytorch.operands import CPU, MPS
+from mpsshim.pytorch.subclasses import (
+    DATA,
+    make_subclass,
+    subclasses_are_on,
+    without_subclasses,
+)
+
+
+class Hosted(Tensor):
+    plain_class: type[Tensor] = Tensor  # what it would be on the CPU
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return MPS if subclasses_are_on() else CPU
+
+    @property
+    def is_mps(self) -> bool:  # type: ignore[override]
+        return bool(subclasses_are_on())
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return not subclasses_are_on()
+
+    @property
+    def data(self) -> Tensor:
+        with without_subclasses():
+            return host(DATA.__get__(self))
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        set_data(self, value)
+
+    def as_subclass(self, cls: Any) -> Any:
+        with without_subclasses():
+            return host(TensorBase.as_subclass(self, cls))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = self.numpy()  # refused, as for any tensor on MPS, unless a patch allows it
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+
+def is_hosted(value: object) -> bool:
+    """Whether this is a hosted tensor, and is being seen as one."""
+    return isinstance(value, Hosted) and subclasses_are_on()
+
+
+def host(t: Tensor) -> Tensor:
+    """Mark a CPU tensor as hosted. Assigning the class keeps its identity and adds no graph node."""
+    t.__class__ = Hosted if type(t) is Tensor else hosted_class(type(t))
+    return t
+
+
+@functools.cache
+def hosted_class(kind: type[Tensor]) -> type[Tensor]:
+    """The hosted form of a tensor class, such as `nn.Parameter`."""
+    if kind is Tensor:
+        return Hosted
+    if issubclass(kind, Hosted):
+        return kind
+    namespace: dict[str, Any] = {"plain_class": kind, "__module__": kind.__module__}
+    if becomes := getattr(kind, "cls_to_become", None):  # a lazy module's parameter
+        namespace["cls_to_become"] = hosted_class(becomes)
+    return types.new_class(kind.__name__, (Hosted, kind), {}, lambda ns: ns.update(namespace))
+
+
+def set_data(t: Tensor, value: Tensor) -> None:
+    """`t.data = value`, after which `t` is hosted if the value was."""
+    is_seen = subclasses_are_on()
+    with without_subclasses():
+        DATA.__set__(t, value)
+        if isinstance(value, Hosted):
+            host(t)
+        elif isinstance(t, Hosted) and (is_seen or not value.is_cpu):
+            t.__class__ = t.plain_class  # type: ignore[assignment]
+
+
+def alias(t: Tensor) -> Tensor:
+    """A plain tensor of the same memory and history, which can be marked without marking `t`."""
+    with without_subclasses():
+        if not t.requires_grad:
+            return Tensor.detach(t)
+        with torch.enable_grad():
+            is_dense = t.layout is torch.strided
+            return TensorBase.as_subclass(t, Tensor) if is_dense else Tensor.clone(t)
+
+
+def plain_leaf(t: Hosted) -> Tensor:
+    """`t` as it would be on the CPU: the same memory, class and attributes, with no history."""
+    with without_subclasses():
+        leaf: Tensor = make_subclass(t.plain_class, Tensor.detach(t), t.requires_grad)
+        leaf.__class__ = t.plain_class  # a wrapper may have marked it
+    leaf.__dict__.update(t.__dict__)
+    return leaf

@@ -1,0 +1,88 @@
+"""Cover the calls whose result is float64 by type promotion, although no operand on MPS is.
+
+A 0-dim float64 CPU tensor does that to a 0-dim or integer MPS tensor, in any op of several tensors.
+A float64 default dtype does it to `integers / 2`, in every pointwise op. The wrappers for that are
+put on when float64 first becomes the default, and stay: some programs change it at every step.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.dtypes import modes, policy
+from mpsshim.dtypes.entry import operators
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals, kernels, schemas, signatures
+from mpsshim.pytorch.internals import Place
+
+_PATCH = "narrow_float64"
+# The functions of several tensors that promote them. In-place forms keep their target's dtype.
+# Listed, because finding them by their tags would load every op at start-up.
+OF_SEVERAL_TENSORS = frozenset(
+    """
+    add addcdiv addcmul arctan2 atan2 clamp clamp_max clamp_min clip copysign div divide
+    floor_divide fmax fmin fmod hypot igamma igammac ldexp lerp logaddexp logaddexp2 max maximum
+    min minimum mul multiply nextafter pow remainder rsub sub subtract true_divide where xlogy
+    special_gammainc special_gammaincc special_xlog1py special_xlogy special_zeta
+    """.split()  # noqa: SIM905
+)
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+# They promote integers as pointwise ops do, without the tag.
+_LIKE_POINTWISE = {
+    *("polygamma", "isclose", "allclose", "logsumexp", "gradient", "cov", "corrcoef"),
+    *("trapezoid", "trapz", "cumulative_trapezoid"),
+}
+
+
+def cover_scalars(edits: Edits) -> None:
+    arithmetic = [(Tensor, f"__{name}__") for name in _ARITHMETIC]
+    _wrap(edits, (*schemas.named(OF_SEVERAL_TENSORS), *arithmetic))
+
+
+def cover_default_dtype(edits: Edits) -> None:
+    internals.require("Python kernels")
+
+    @functools.cache
+    def cover_pointwise() -> None:
+        names = frozenset(filter(_promotes_integers, schemas.op_names(r"Tensor ")))
+        others = (n for n in schemas.OPERATORS if n.strip("_") not in _ARITHMETIC)
+        _wrap(edits, (*schemas.named(names - OF_SEVERAL_TENSORS), *((Tensor, n) for n in others)))
+        kernels.intercept(edits, "aten::where.Scalar", _where)  # backward formulas call it
+
+    def set_default(setter: Function, /, *args: Any, **kwargs: Any) -> None:
+        setter(*args, **kwargs)
+        if torch.get_default_dtype() is torch.float64:
+            cover_pointwise()
+
+    edits.wrap(torch, "set_default_dtype", set_default)
+    edits.wrap(torch, "set_default_tensor_type", set_default)
+    if torch.get_default_dtype() is torch.float64:
+        cover_pointwise()
+
+
+def _wrap(edits: Edits, places: Iterable[Place]) -> None:
+    wrapper = functools.partial(operators.call_with_promotion_retry, _PATCH)
+    for owner, name in places:
+        edits.wrap_if_present(owner, name, wrapper)
+
+
+def _where(
+    op: internals.OpOverload, generic: Function, condition: Tensor, chosen: Any, other: Any
+) -> Any:
+    """Serve backward formulas, which run on the device because their operands are float32."""
+    is_inexact = any(isinstance(number, (float, complex)) for number in (chosen, other))
+    if not is_inexact or torch.get_default_dtype() is not torch.float64:
+        return generic(condition, chosen, other)
+    if modes.is_exact() and not internals.is_in_backward():
+        return generic(condition, chosen, other)  # it is refused, and the wrapper repairs that
+    with modes.float64("narrow"):
+        return policy.promote(torch.where, (condition, chosen, other), {}, _PATCH)
+
+
+def _promotes_integers(name: str) -> bool:
+    is_of_a_family = name.startswith(("special_", "fft_", "arc"))
+    return name in _LIKE_POINTWISE or is_of_a_family or signatures.is_pointwise(name)

@@ -1,0 +1,119 @@
+"""Count the ops that ran in true float64 on the CPU, and sum them up for the report.
+
+There can be millions, so each is counted by its nearest line alone, without a lock. The user's
+line is the one from which that line was first reached.
+"""
+
+import sys
+from types import CodeType
+
+from mpsshim.recording import callsites, events, formatting
+from mpsshim.recording.events import Event
+
+PATCH = "float64"  # in the report; the mode is a setting rather than a patch
+RAN_ON_CPU = "float64 ran on the CPU"
+DOWNLOADED = "copied to the CPU for float64 work"
+UPLOADED = "copied to the GPU after float64 work"
+CHOSE_EXACT = "chose exact float64"
+GPU_IDLE = "nearly all the work was float64, which runs on the CPU, so the GPU gave nothing"
+_NEARLY_ALL = 20  # times the GPU's work
+_FEWEST_OPS = 100  # below which there is no verdict
+
+_lines: dict[tuple[CodeType, int], Event] = {}
+_is_plumbing: dict[CodeType, bool] = {}
+_choosers: set[str] = set()
+_device_bytes = 0
+
+
+def count_op(nbytes: int) -> None:
+    """Count one op at the nearest line outside torch's plumbing and the shim."""
+    frame = sys._getframe(2)
+    while True:
+        code = frame.f_code
+        event = _lines.get((code, frame.f_lasti))
+        if event is not None:
+            event.count += 1
+            event.bytes += nbytes
+            return
+        if code not in _is_plumbing:
+            _is_plumbing[code] = callsites.is_plumbing(code.co_filename)
+        if not _is_plumbing[code] or frame.f_back is None:
+            break
+        frame = frame.f_back
+    _lines[code, frame.f_lasti] = events.record(PATCH, "cpu", RAN_ON_CPU, nbytes=nbytes)
+
+
+def note_chooser(patch: str) -> None:
+    if patch not in _choosers:
+        _choosers.add(patch)
+        advice = "MPSSHIM_FLOAT64=narrow would use float32 on the GPU instead"
+        events.record(patch, "cpu", CHOSE_EXACT, advice=advice)
+
+
+def note_device_round(allocated: int) -> None:
+    global _device_bytes
+    _device_bytes += allocated
+
+
+def verdict(found: list[Event]) -> list[Event]:
+    """One more event for the report, if the GPU gave nothing."""
+    if not _gpu_was_idle(found):
+        return []
+    busiest = max((e for e in found if e.what == RAN_ON_CPU), key=lambda event: event.bytes)
+    advice = "run it on the CPU, or use float32 where that is enough"
+    return [
+        Event(PATCH, "finding", GPU_IDLE, None, busiest.site, busiest.user_site, advice, count=1)
+    ]
+
+
+def _gpu_was_idle(found: list[Event]) -> bool:
+    """Whether float64 results far outweigh what the GPU can have worked on.
+
+    The GPU's ops are not counted, which would slow them. Its work is estimated as the memory that
+    it held, summed over the moments at which it delivered: each download and each backward pass.
+    """
+    ran = [event for event in found if event.what == RAN_ON_CPU]
+    if sum(event.count for event in ran) < _FEWEST_OPS:
+        return False
+    mps = sys.modules.get("torch.mps")
+    held_now = mps.current_allocated_memory() if mps and _lines else 0
+    downloaded = sum(event.bytes for event in found if event.what == DOWNLOADED)
+    on_device = max(_device_bytes + held_now, downloaded)
+    return sum(event.bytes for event in ran) > _NEARLY_ALL * on_device
+
+
+def exact_would_avoid(event: Event) -> bool:
+    return event.kind == "narrowed" and event.patch != PATCH
+
+
+def is_routine(event: Event) -> bool:
+    """Whether the summary folds this event into `summary_lines`."""
+    return event.what in (RAN_ON_CPU, DOWNLOADED, UPLOADED) and event.patch == PATCH
+
+
+def summary_lines(found: list[Event]) -> list[str]:
+    """The float64 work and the crossings, each on one line that names where most of it was."""
+    lines = []
+    for whats, text in (
+        ((RAN_ON_CPU,), "{} float64 ops ran on the CPU"),
+        ((DOWNLOADED, UPLOADED), "data crossed between the GPU and the CPU {} times"),
+    ):
+        by_line: dict[str, int] = {}
+        for event in filter(is_routine, found):
+            if event.what in whats:
+                by_line[event.user_site] = by_line.get(event.user_site, 0) + event.count
+        if by_line:
+            busiest = formatting.short(max(by_line, key=by_line.__getitem__))
+            where = "at" if len(by_line) == 1 else f"at {len(by_line)} lines, most at"
+            lines.append(f"{text.format(f'{sum(by_line.values()):,}')} {where} {busiest}")
+    return lines
+
+
+def _start_afresh() -> None:
+    global _device_bytes
+    _lines.clear()
+    _choosers.clear()
+    _device_bytes = 0
+
+
+events.on_clear.append(_start_afresh)
