@@ -94,3 +94,10 @@ def install(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wheel_python(install):
     return install("wheel")
+
+
+@pytest.fixture
+def exact(monkeypatch):
+    """The default patches, with float64 kept exact."""
+    monkeypatch.setenv("MPSSHIM_FLOAT64", "exact")
+    mpsshim.enable()

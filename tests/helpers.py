@@ -96,3 +96,19 @@ def f64(*values):
 
 def mps(*values):
     return torch.tensor(values, device="mps")
+
+
+def assert_as_on_cpu(program):
+    """`program(device)` gives on mps the CPU's dtypes and, in float64, its values to 1e-12."""
+    torch.manual_seed(0)
+    expected = torch.utils._pytree.tree_leaves(program("cpu"))
+    torch.manual_seed(0)
+    actual = torch.utils._pytree.tree_leaves(program("mps"))
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if not isinstance(wanted, torch.Tensor):
+            assert got == wanted, f"result {index}"
+            continue
+        assert (got.device.type, got.dtype) == ("mps", wanted.dtype), f"result {index}"
+        is_double = wanted.dtype in (torch.float64, torch.complex128)
+        tolerances = {"rtol": 1e-12, "atol": 1e-12} if is_double else {}
+        torch.testing.assert_close(got.detach().cpu(), wanted.detach(), **tolerances)

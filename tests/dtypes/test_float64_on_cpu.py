@@ -1,5 +1,7 @@
 import copy
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from helpers import f64, mps, recorded, same
@@ -97,3 +99,71 @@ def test_errors():
     with pytest.raises(KeyError, match="mine"):
         mpsshim.float64_on_cpu(lambda t: {}["mine"])(mps(1.0))
     assert torch.ones(1).dtype is torch.float32
+
+
+def test_lists_and_dicts_are_the_callers_own():
+    history, state = [mps(1.0)], {"x": mps(1.0), "calls": 0}
+
+    @mpsshim.float64_on_cpu
+    def step(history, state):
+        history.append((state["x"] + 1e-10 - history[0]).item())
+        state["calls"] += 1
+        state["x"].add_(1)
+
+    step(history, state)
+    assert history[1] == pytest.approx(1e-10) and (state["calls"], state["x"].item()) == (1, 2)
+
+
+WRITES = {
+    "data": lambda t: t.data.mul_(2),
+    "a view of data": lambda t: t.data[:].mul_(2),
+    "detach": lambda t: t.detach().view(-1).mul_(2),
+    "out": lambda t: torch.add(t, t, out=t),
+    "foreach": lambda t: torch._foreach_mul_([t], 2),
+    "assignment": lambda t: t.__setitem__(..., t * 2),
+    "inplace": lambda t: torch.nn.functional.threshold(t, 5, 2, inplace=True),
+}
+
+
+@pytest.mark.parametrize("way", WRITES)
+@pytest.mark.parametrize("from_closure", [False, True])
+def test_every_way_to_write(way, from_closure):
+    target = mps(1.0, 1.0)
+    if from_closure:
+        mpsshim.float64_on_cpu(lambda: WRITES[way](target))()
+    else:
+        mpsshim.float64_on_cpu(WRITES[way])(target)
+    assert target.tolist() == [2, 2]
+
+
+def test_old_batches_are_freed():
+    @mpsshim.float64_on_cpu
+    def fit(total):
+        batches = []
+        for _ in range(20):
+            batch = torch.from_numpy(np.ones(4, "f"))
+            total.add_(batch.mean())
+            batches.append(weakref.ref(batch))
+        return sum(batch() is not None for batch in batches)
+
+    total = mps(0.0)
+    assert fit(total) == 1 and total.item() == 20
+
+
+def test_numbers_and_integers_promote_to_float64():
+    @mpsshim.float64_on_cpu
+    def promoted(x):
+        mask, forty = x > 0, torch.tensor([40])
+        results = torch.where(mask, 0.1, 0.0), torch.pow(10.0, forty), mask * 0.1, 1 / forty
+        return [t.item() for t in results]
+
+    assert promoted(mps(1.0)) == [0.1, 1e40, 0.1, 0.025]
+
+
+def test_exact_inputs_get_exact_results():
+    mpsshim.enable("narrow_float64")
+    with mpsshim.float64("exact"):
+        x = f64(1).to("mps").requires_grad_()
+    result = mpsshim.float64_on_cpu(lambda t: t * (1 + 1e-12))(x)
+    result.backward()
+    assert result.is_mps and result.item() == x.grad.item() == 1 + 1e-12

@@ -67,8 +67,12 @@ def request(
     return None if patch is None else Request(dtype, named, patch, name)
 
 
+def can_host() -> bool:
+    return internals.has("exact float64")
+
+
 def policy_for(asked: Request) -> DtypePolicy:
-    if asked.dtype in DOUBLES and modes.is_exact() and internals.has("exact float64"):
+    if asked.dtype in DOUBLES and modes.is_exact() and can_host():
         support.ensure()
         return hosting
     return narrowing

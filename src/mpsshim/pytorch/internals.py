@@ -28,6 +28,7 @@ Part = Literal[
     "generators",
     "the default device",
     "exact float64",
+    "reusing downloads of leaves",
 ]
 Place = tuple[Any, str]  # an owner, and the name under which it holds a function to be wrapped
 

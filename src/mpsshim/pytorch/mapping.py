@@ -21,13 +21,15 @@ def call_on_copies(
     receive: Convert | None = None,
     adapt: Callable[[Any], Any] | None = None,
     via: Function | None = None,
+    write_back: Callable[[Tensor], None] | None = None,
 ) -> Any:
     """Call `function` with `send(t)` for each tensor `t`, as if it had been given the originals.
 
     Each tensor is sent once. Whatever the call writes to a copy is written to the original, and
     where the call returns a written copy the caller gets the original. Other tensors in the result
     pass through `receive`. `adapt` replaces arguments that are not tensors, such as a device, and
-    `via` is called in place of `function`, whose signature it has.
+    `via` is called in place of `function`, whose signature it has. A caller that keeps its copies
+    can take each written one in `write_back`, instead of having it written.
     """
     copies: dict[int, Tensor] = {}
 
@@ -45,12 +47,16 @@ def call_on_copies(
     originals: dict[int, Tensor] = {}
     for target in operands.targets(function, args, kwargs):
         copy = copies[id(target)]
-        if copy is not target and id(copy) not in originals:
+        if write_back is not None:
+            write_back(copy)
+        elif copy is not target and id(copy) not in originals:
             operands.write(target, copy)
         originals[id(copy)] = target
     for statistics in operands.side_outputs(function, args, kwargs):
         copy = copies[id(statistics)]
-        if copy is not statistics and id(copy) not in originals:
+        if write_back is not None:
+            write_back(copy)
+        elif copy is not statistics and id(copy) not in originals:
             operands.write(statistics.data, copy.detach())  # the op itself counts no write
 
     def restored(t: Tensor) -> Tensor:

@@ -48,11 +48,17 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     new = [map_tensors(function, item) for item in old]
     if all(a is b for a, b in zip(new, old, strict=True)):
         return value
-    if isinstance(value, dict):
-        copy = value.copy()
-        copy.update(zip(value, new, strict=True))
+    return rebuilt(value, new)
+
+
+def rebuilt(container: Any, items: list[Any]) -> Any:
+    """A tuple, list or dict of the same class, with other items or values."""
+    if isinstance(container, dict):
+        copy = container.copy()
+        copy.update(zip(container, items, strict=True))
         return copy
-    return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+    is_named_tuple = hasattr(container, "_fields")
+    return type(container)(*items) if is_named_tuple else type(container)(items)
 
 
 def nbytes(value: Any) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mpsshim.pytorch.internals import NO_TORCH_FUNCTION, Part, TensorBase, find, place
+from mpsshim.pytorch.internals import NO_TORCH_FUNCTION, Part, TensorBase, find, has, place
 
 _PART: Part = "exact float64"
 
@@ -21,8 +21,8 @@ CHECKPOINT_FORWARD = "_checkpoint_without_reentrant_generator"  # in torch.utils
 DATA: Any = vars(TensorBase)["data"]
 _is_excluded = find(_PART, ":_C._dispatch_tls_is_dispatch_key_excluded")
 _key = find(_PART, ":_C._dispatch_key_parse", lambda name: None)("PythonTLSSnapshot")
-_use_count = find(_PART, ":_C._storage_Use_Count")
-find(_PART, ":UntypedStorage._cdata")
+_use_count = find("reusing downloads of leaves", ":_C._storage_Use_Count")
+find("reusing downloads of leaves", ":UntypedStorage._cdata")
 
 REBUILD_WITH_STATE = place("checkpoints", "_tensor:_rebuild_from_type_v2")
 LOAD_ZIP_FORMAT = place("checkpoints", "serialization:_load")
@@ -40,5 +40,8 @@ def is_inside_dispatch_mode() -> bool:
 
 
 def is_only_user_of_storage(t: Tensor) -> bool:
+    """False where that cannot be known, as in torch 2.5."""
+    if not has("reusing downloads of leaves"):
+        return False
     storage = t.untyped_storage()
     return bool(_use_count(storage._cdata) <= 2)  # the tensor, and the Python storage object

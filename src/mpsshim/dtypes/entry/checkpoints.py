@@ -55,11 +55,7 @@ def _rebuild_with_dtype(rebuild: Function, /, storage: Any, *rest: Any) -> Any:
 def _rebuild_with_state(rebuild: Function, /, *args: Any) -> Any:
     """A tensor that was hosted is hosted again, whatever the mode is now."""
     result = rebuild(*args)
-    if (
-        saving.was_hosted(result)
-        and torch.float64 in policy.CLAIMED
-        and internals.has("exact float64")
-    ):
+    if saving.was_hosted(result) and torch.float64 in policy.CLAIMED and policy.can_host():
         support.ensure()
         host(result)
     return result
