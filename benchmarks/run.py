@@ -95,6 +95,7 @@ def steps():
     contenders = {
         "by hand": ("by hand", {}),
         "mpsshim": ("as is", {"MPSSHIM": "1"}),
+        "`exact`": ("as is", {"MPSSHIM": "1", "MPSSHIM_FLOAT64": "exact"}),
         "`device_align` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_DEVICE_ALIGN": "1"}),
         "`cuda` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_CUDA": "1"}),
         "`verify` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_VERIFY": "1"}),
@@ -125,6 +126,12 @@ def _ratio(times, base):
     if None in times:
         return "fails"
     return f"{statistics.median(t / b for t, b in zip(times, base, strict=True)):.3f}x"
+
+
+def exact():
+    table("Exact float64", "Measured")
+    for cells in python(HERE / "exact.py", MPSSHIM="1", MPSSHIM_FLOAT64="exact").items():
+        row(*cells)
 
 
 def memory():
@@ -163,7 +170,7 @@ def transfers():
     row("Transfers in all, inputs included", f"{totals[0]}, against {totals[1]}")
 
 
-SECTIONS = {section.__name__: section for section in (start_up, steps, memory, transfers)}
+SECTIONS = {section.__name__: section for section in (start_up, steps, exact, memory, transfers)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SECTIONS):

@@ -11,6 +11,7 @@ _PART: Part = "exact float64"
 without_subclasses = find(_PART, ":_C.DisableTorchFunctionSubclass")
 with_subclasses = find(_PART, ":_C._EnableTorchFunction")
 subclasses_are_on = find(_PART, ":_C._is_torch_function_enabled")
+modes_are_on = find(_PART, ":_C._is_torch_function_mode_enabled")
 # Called as (function, types, args, kwargs); quicker than a `with` block.
 call_without_subclasses = find(_PART, ":_C._disabled_torch_function_impl")
 tensor_as_text = find(_PART, "_tensor_str:_str")

@@ -5,7 +5,7 @@ line is the one from which that line was first reached.
 """
 
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 
 from mpsshim.recording import callsites, events, formatting
 from mpsshim.recording.events import Event
@@ -17,30 +17,42 @@ UPLOADED = "copied to the GPU after float64 work"
 CHOSE_EXACT = "chose exact float64"
 GPU_IDLE = "nearly all the work was float64, which runs on the CPU, so the GPU gave nothing"
 _NEARLY_ALL = 20  # times the GPU's work
+_MOST_CODES = 10_000
 _FEWEST_OPS = 100  # below which there is no verdict
 
-_lines: dict[tuple[CodeType, int], Event] = {}
-_is_plumbing: dict[CodeType, bool] = {}
+# By the id of a code object, which is slow to hash. Each is kept, so that no id is used again.
+_lines: dict[int, dict[int, Event] | None] = {}  # each one's events by offset; None for plumbing
+_codes: list[CodeType] = []
 _choosers: set[str] = set()
 _device_bytes = 0
 
 
 def count_op(nbytes: int) -> None:
     """Count one op at the nearest line outside torch's plumbing and the shim."""
-    frame = sys._getframe(2)
-    while True:
-        code = frame.f_code
-        event = _lines.get((code, frame.f_lasti))
-        if event is not None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        try:
+            by_offset = _lines[id(frame.f_code)]
+        except KeyError:
+            by_offset = _first_sight(frame.f_code)
+        if by_offset is None:
+            frame = frame.f_back
+        elif event := by_offset.get(frame.f_lasti):
             event.count += 1
             event.bytes += nbytes
             return
-        if code not in _is_plumbing:
-            _is_plumbing[code] = callsites.is_plumbing(code.co_filename)
-        if not _is_plumbing[code] or frame.f_back is None:
-            break
-        frame = frame.f_back
-    _lines[code, frame.f_lasti] = events.record(PATCH, "cpu", RAN_ON_CPU, nbytes=nbytes)
+        else:
+            by_offset[frame.f_lasti] = events.record(PATCH, "cpu", RAN_ON_CPU, nbytes=nbytes)
+            return
+    events.record(PATCH, "cpu", RAN_ON_CPU, nbytes=nbytes)
+
+
+def _first_sight(code: CodeType) -> dict[int, Event] | None:
+    if len(_codes) >= _MOST_CODES:  # a program that compiles code as it runs
+        _lines.clear()
+        _codes.clear()
+    _codes.append(code)
+    return _lines.setdefault(id(code), None if callsites.is_plumbing(code.co_filename) else {})
 
 
 def note_chooser(patch: str) -> None:

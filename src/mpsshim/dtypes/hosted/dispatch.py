@@ -8,75 +8,64 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from mpsshim.dtypes.hosted import op_table, placement, saving
+from mpsshim.dtypes.hosted import op_table, placement
 from mpsshim.dtypes.hosted.tensor import Hosted, hosted_class
 from mpsshim.patching import proxies
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, signatures, subclasses
-from mpsshim.pytorch.internals import OpOverload, TensorBase
+from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.pytorch.subclasses import call_without_subclasses, without_subclasses
 from mpsshim.recording.float64_work import count_op
 
 _ORDINARY = frozenset((Hosted, hosted_class(nn.Parameter)))
 # Arguments of these types need no look: they hold no other tensor, device or generator.
-_SIMPLE = _ORDINARY | {int, float, bool, type(None), slice, type(...), torch.Size, torch.dtype}
+_SIMPLE = _ORDINARY | {int, float, bool, str, type(None), slice, type(...), torch.Size, torch.dtype}
 _STAY_HOSTED = frozenset((torch.float64, torch.complex128, torch.bool, torch.int64))
-# Read so often that they are worth sparing the trip through torch's argument parser.
-_ATTRIBUTES = ("shape", "dtype", "ndim", "layout", "is_sparse", "is_leaf", "grad_fn", "is_nested")
-_QUERIES = ("size", "dim", "ndimension", "numel", "is_floating_point", "is_complex", "stride")
+_STRIDED = torch.strided
 
 
-def install_on_class() -> None:
-    """Complete the class, which `tensor.py` cannot do without importing its own users."""
-    members: dict[str, Any] = {
-        "__torch_function__": classmethod(_torch_function),
-        "__reduce_ex__": saving.reduce,
-        **{name: property(_query(vars(TensorBase)[name].__get__)) for name in _ATTRIBUTES},
-        **{name: _query(getattr(TensorBase, name)) for name in _QUERIES},
-    }
-    for name, member in members.items():
-        setattr(Hosted, name, member)
-
-
-def _query(read: Function) -> Function:
-    def query(*args: Any, **kwargs: Any) -> Any:
-        return call_without_subclasses(read, (), args, kwargs)
-
-    return query
-
-
-def _torch_function(
+def torch_function(
     cls: type, function: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
     call = _quick_call(function)
-    if call is not None and not kwargs:
-        for arg in args:
+    if call is not None and not (kwargs and "device" in kwargs):
+        for arg in (*args, *kwargs.values()) if kwargs else args:
             if type(arg) not in _SIMPLE and not _is_simple_sequence(arg):
                 break
         else:
+            return settled(call_without_subclasses(call, (), args, kwargs or {}))
+        if len(args) == 2 and not kwargs and _is_hosted_beside_cpu(*args):
             result = call_without_subclasses(call, (), args)
-            if type(result) is Tensor and result.dtype in _STAY_HOSTED and not result.is_sparse:
-                count_op(result.nbytes)
-                result.__class__ = Hosted
-                return result
-            return _settled(result)
+            if type(result) is Tensor:
+                return result if result is args[1] else settled(result)
+            return operands.map_tensors(lambda t: t if t is args[1] else settled(t), result)
     if _ORDINARY.issuperset(types):
         return _run(function, args, kwargs or {})
     return _run_among_other_classes(function, types, args, kwargs or {})
 
 
-def _is_simple_sequence(arg: object) -> bool:
-    return (type(arg) is tuple or type(arg) is list) and _SIMPLE.issuperset(map(type, arg))
-
-
-def _settled(result: Any) -> Any:
+def settled(result: Any) -> Any:
+    """Give its place to the result of a call whose operands were all hosted."""
+    if type(result) is Tensor and result.dtype in _STAY_HOSTED and result.layout is _STRIDED:
+        count_op(result.nbytes)
+        result.__class__ = Hosted
+        return result
     if not isinstance(result, (Tensor, tuple, list)):
         return result
     with without_subclasses():
         if nbytes := operands.nbytes(result):
             count_op(nbytes)
         return operands.map_tensors(placement.settle, result)
+
+
+def _is_hosted_beside_cpu(first: object, second: object) -> bool:
+    """As in `x - constant`, which libraries do with constants that they never moved."""
+    return type(first) in _ORDINARY and type(second) is Tensor and second.is_cpu
+
+
+def _is_simple_sequence(arg: object) -> bool:
+    return (type(arg) is tuple or type(arg) is list) and _SIMPLE.issuperset(map(type, arg))
 
 
 @functools.lru_cache(maxsize=4096)

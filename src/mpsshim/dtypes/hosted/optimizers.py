@@ -4,6 +4,7 @@ Each of torch's optimizers gathers its tensors into lists and calls one function
 makes dozens of small ops a parameter, and in its `foreach` and `fused` forms reads devices in C++.
 """
 
+import operator
 import sys
 from typing import Any
 
@@ -48,7 +49,7 @@ def _update_rows(
     columns: list[tuple[list[Any], list[Any]]] = []
 
     def fetched(value: Any) -> Any:
-        is_on_device = on_cpu and isinstance(value, Tensor) and value.is_mps
+        is_on_device = on_cpu and type(value) is Tensor and value.is_mps
         return transfers.download(value) if is_on_device else value
 
     def selected(value: Any) -> Any:
@@ -66,6 +67,8 @@ def _update_rows(
     if not on_cpu:
         update(*own_args, **own_kwargs)
     for column, part in columns:
+        if len(part) == length and all(map(operator.is_, column, part)):
+            continue
         for row, new in zip(rows, part, strict=True):
             old = column[row]
             if old is None and new is not None:  # SGD makes its momentum buffers here

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from mpsshim.dtypes import modes
-from mpsshim.dtypes.hosted import autograd, dispatch, invalidation, optimizers
+from mpsshim.dtypes.hosted import autograd, invalidation, members, optimizers
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -36,7 +36,7 @@ def ensure() -> None:
 @functools.cache
 def _complete_class() -> None:
     internals.require("exact float64")
-    dispatch.install_on_class()
+    members.install()
 
 
 def _cover_parameters(edits: Edits) -> None:

@@ -2,7 +2,7 @@
 
 C++ sees a CPU tensor, so autograd's formulas, composite ops and LAPACK give the CPU's bits. A
 wrapper subclass could not do that: backward formulas call factories in C++ with its dtype and its
-device. `dispatch.py` gives the class its `__torch_function__`.
+device. `members.py` gives the class its `__torch_function__`.
 
 While subclass handling is off, as it is inside that handler, a hosted tensor tells the truth: it
 is on the CPU. The functions of this package run in that state unless they say otherwise.

@@ -1,0 +1,72 @@
+"""Complete the hosted class, which `tensor.py` cannot do without importing its own users.
+
+Beside `__torch_function__` it gets shortcuts for what is called most, since torch takes longer to
+reach that handler than a small op takes to run.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from mpsshim.dtypes.hosted import dispatch, saving
+from mpsshim.dtypes.hosted.tensor import Hosted, host, hosted_class
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch.internals import TensorBase
+from mpsshim.pytorch.subclasses import call_without_subclasses, modes_are_on, subclasses_are_on
+
+_ATTRIBUTES = ("shape", "dtype", "ndim", "layout", "is_sparse", "is_leaf", "grad_fn", "is_nested")
+_QUERIES = ("size", "dim", "ndimension", "numel", "is_floating_point", "is_complex", "stride")
+# Not the reflected forms: Python would then prefer them to the left operand's own.
+_OPERATORS = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__")
+_OPERANDS = frozenset((Hosted, hosted_class(nn.Parameter), int, float))
+_get_grad = vars(TensorBase)["grad"].__get__
+_set_grad = vars(TensorBase)["grad"].__set__
+_requires_grad = vars(TensorBase)["requires_grad"]
+
+
+def install() -> None:
+    members: dict[str, Any] = {
+        "__torch_function__": classmethod(dispatch.torch_function),
+        "__reduce_ex__": saving.reduce,
+        "grad": property(_grad, _assign_grad, lambda t: _assign_grad(t, None)),
+        "requires_grad": property(_reader(_requires_grad.__get__), _requires_grad.__set__),
+        **{name: property(_reader(vars(TensorBase)[name].__get__)) for name in _ATTRIBUTES},
+        **{name: _query(getattr(TensorBase, name)) for name in _QUERIES},
+        **{name: _operator(name) for name in _OPERATORS},
+    }
+    for name, member in members.items():
+        setattr(Hosted, name, member)
+
+
+def _reader(get: Function) -> Function:
+    return lambda *only_self: call_without_subclasses(get, (), only_self)
+
+
+def _query(method: Function) -> Function:
+    return lambda *args, **kwargs: call_without_subclasses(method, (), args, kwargs)
+
+
+def _grad(t: Tensor) -> Tensor | None:
+    grad: Tensor | None = call_without_subclasses(_get_grad, (), (t,))
+    return grad if grad is None or type(grad) is Hosted else host(grad)
+
+
+def _assign_grad(t: Tensor, grad: Tensor | None) -> None:
+    if grad is None:
+        call_without_subclasses(_set_grad, (), (t, None))
+    else:
+        _set_grad(t, grad)
+
+
+def _operator(name: str) -> Function:
+    native = getattr(TensorBase, name)
+
+    def operator(t: Hosted, other: Any) -> Any:
+        if type(t) in _OPERANDS and type(other) in _OPERANDS:
+            if not subclasses_are_on():
+                return native(t, other)
+            if not modes_are_on():
+                return dispatch.settled(call_without_subclasses(native, (), (t, other)))
+        return getattr(super(Hosted, t), name)(other)
+
+    return operator
