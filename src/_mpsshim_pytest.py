@@ -3,6 +3,7 @@
 It lies outside the package because pytest imports it always, and importing `mpsshim` activates.
 """
 
+import dataclasses
 import os
 import re
 import sys
@@ -49,6 +50,8 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(
                 "--mps-simulate: no mps device; `MPSSHIM_SIMULATE=1 python -c 'import torch'` prints why"
             )
+    if config.option.mps_shim:
+        import mpsshim  # noqa: F401  # before xdist starts workers, so that they report to this process
     if config.option.mps_simulate or config.option.mps_shim:
         config.pluginmanager.register(_Lines(config), "mpsshim-lines")
 
@@ -58,7 +61,8 @@ class _Lines:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.lines: dict[str, str] = {}  # by place and cause
+        self.failures: set[str] = set()
+        self.sent: list[dict[str, Any]] = []  # by workers that cannot report to this process
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
@@ -72,28 +76,51 @@ class _Lines:
         ]
         if entries and _FROM_MPS.search(message):
             line = f"{self._relative(entries[-1].path)}:{entries[-1].lineno + 1}: fails: {message[:150]}"
-            self.lines[line] = line
+            self.failures.add(line)
 
     def pytest_sessionfinish(self) -> None:
-        if "mpsshim" in sys.modules:
-            from mpsshim import report
-            from mpsshim.recording.formatting import describe
-
-            for event in report().events:
-                self.lines.setdefault(f"{event.site} {event.what}", describe(event))
         if hasattr(self.config, "workeroutput"):
-            self.config.workeroutput["mpsshim"] = self.lines
+            self.config.workeroutput["mpsshim"] = (sorted(self.failures), _unreported_events())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        self.lines.update(getattr(node, "workeroutput", {}).get("mpsshim", {}))
+        failures, events = getattr(node, "workeroutput", {}).pop("mpsshim", ((), ()))
+        self.failures.update(failures)
+        self.sent += events
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         device = "MPS" if sys.platform == "darwin" else "a simulated MPS device"
         terminalreporter.section(f"mpsshim: lines that need it on {device}")
-        for line in sorted(self.lines.values()) or ["none"]:
+        for line in sorted([*self.failures, *self._changes()]) or ["none"]:
             terminalreporter.write_line(line)
+
+    def _changes(self) -> list[str]:
+        """A line for each place and cause, with the totals of all its callers and all workers."""
+        if not self.sent and "mpsshim" not in sys.modules:
+            return []
+        from mpsshim import report
+        from mpsshim.recording.events import Event
+        from mpsshim.recording.formatting import describe
+
+        totals: dict[tuple[str, str], Event] = {}
+        for event in [*report().events, *(Event(**fields) for fields in self.sent)]:
+            if (total := totals.setdefault((event.site, event.what), event)) is not event:
+                total.add(event)
+        return [describe(event) for event in totals.values()]
 
     def _relative(self, path: object) -> str:
         inside = str(path).removeprefix(f"{self.config.rootpath}{os.sep}")
         return inside.rpartition(f"site-packages{os.sep}")[2]
+
+
+def _unreported_events() -> list[dict[str, Any]]:
+    """A worker's events, unless the controller's report has them already."""
+    if "mpsshim" not in sys.modules:
+        return []
+    from mpsshim import report
+    from mpsshim.recording import child_processes
+
+    member = child_processes.member()
+    if member is not None and member.has_parent():
+        return []
+    return [dataclasses.asdict(event) for event in report().events]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from helpers import SIMULATED, command, f64, mps, needs, recorded, run, script
+from helpers import SIMULATED, f64, mps, needs, recorded, run, script
 
 import mpsshim
 
@@ -74,28 +74,23 @@ def test_an_unwritable_path_warns_and_keeps_the_exit_status(tmp_path):
     assert "cannot be written" in done.stderr
 
 
-def test_children_add_to_the_parents_report(tmp_path):
-    code = f"""
-        import multiprocessing, os, subprocess, sys, torch
+def test_a_report_can_go_to_a_stream_or_through_a_link(tmp_path):
+    assert json.loads(run("import mpsshim", MPSSHIM_REPORT="/dev/stdout").stdout)["events"] == []
+    link = tmp_path / "link.json"
+    link.symlink_to("report.json")
+    run("import mpsshim", MPSSHIM_REPORT=link)
+    assert link.is_symlink() and json.loads(link.read_text())["events"] == []
 
-        def work():
-            {NARROW}
 
-        if __name__ == "__main__" and sys.argv[1:]:
-            work()
-        elif __name__ == "__main__":
-            worker = multiprocessing.get_context("spawn").Process(target=work)
-            worker.start(), worker.join()
-            subprocess.run([sys.executable, __file__, "child"])
-            assert not os.path.exists(os.environ["MPSSHIM_REPORT"])
-            work()
+def test_the_program_can_name_the_report_itself(tmp_path):
+    code = """
+        import os, mpsshim
+        mpsshim.events.record("test", "cpu", "work")
+        os.environ["MPSSHIM_REPORT"] = "report.json"
     """
-    path = tmp_path / "report.json"
-    done = command(
-        script(tmp_path / "family.py", code), MPSSHIM=1, MPSSHIM_REPORT=path, TMPDIR=tmp_path
-    )
-    assert done.stderr.count("mpsshim:") == 1 and not list(tmp_path.glob("mpsshim-*"))
-    assert [event["count"] for event in json.loads(path.read_text())["events"]] == [3]
+    run(code, cwd=tmp_path)
+    (path,) = tmp_path.iterdir()
+    assert [event["count"] for event in json.loads(path.read_text())["events"]] == [1]
 
 
 @pytest.mark.slow

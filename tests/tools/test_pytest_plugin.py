@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from helpers import command, script
 
@@ -40,3 +42,18 @@ def test_without_the_shim_it_lists_the_failing_lines(suite):
 def test_with_the_shim_it_lists_the_changed_lines(suite, workers):
     output = suite("--mps-simulate", "--mps-shim", "-k", "on_mps", "-n", workers, status=0)
     assert "library.py:2: float64 became float32" in output
+
+
+@pytest.mark.parametrize("flag", ["--mps-shim", "--mps-simulate"])
+def test_the_counts_of_workers_add_up(flag, tmp_path):
+    tests = """
+        import mpsshim.events, pytest
+
+        @pytest.mark.parametrize("number", range(4))
+        def test(number):
+            mpsshim.events.record("test", "cpu", "work")
+    """
+    script(tmp_path / "test_work.py", tests)
+    done = command("-m", "pytest", "-q", "-n2", flag, cwd=tmp_path, MPSSHIM_REPORT="report.json")
+    assert "test_work.py:5: work [test, 4x]" in done.stdout
+    assert json.loads((tmp_path / "report.json").read_text())["events"][0]["count"] == 4

@@ -3,8 +3,7 @@
 import dataclasses
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from mpsshim.base import settings
 from mpsshim.base.stderr import say
@@ -39,9 +38,17 @@ class Event:
         self.names = list(dict.fromkeys(self.names + other.names))[:MAX_NAMES]
 
 
+class Mirror(Protocol):
+    """Keeps a copy of the events where other processes can read it."""
+
+    def save(self, event: Event, new_name: str | None) -> None: ...
+
+    def clear(self) -> None: ...
+
+
 _lock = threading.RLock()
 _events: dict[tuple[Any, ...], Event] = {}
-on_first_event: list[Callable[[], None]] = []
+mirror: Mirror | None = None
 
 
 def record(
@@ -58,21 +65,21 @@ def record(
     """Count one change at the caller's line. `what` must not vary from step to step."""
     sites = callsites.locate()
     key = (patch, kind, what, origin, sites)
-    new = first = False
+    new, new_name = False, None
     with _lock:
         event = _events.get(key)
         if event is None:
             site, user_site = (f"{file}:{line}" for file, line in sites)
             event = _events[key] = Event(patch, kind, what, origin, site, user_site, advice)
-            new, first = True, len(_events) == 1
+            new = True
         event.count += 1
         event.bytes += nbytes
         event.seconds += seconds
         if name and len(event.names) < MAX_NAMES and name not in event.names:
             event.names.append(name)
-    if first:
-        for action in on_first_event:
-            action()
+            new_name = name
+        if mirror is not None:
+            mirror.save(event, new_name)
     if new and settings.log_level() == "verbose":
         say(f"mpsshim: {patch}: {what}{f' ({name})' if name else ''} at {event.site}")
     return event
@@ -91,13 +98,15 @@ def clear() -> None:
         action()
     with _lock:
         _events.clear()
+        if mirror is not None:
+            mirror.clear()
 
 
 def _after_fork() -> None:
     """Start a forked child with no events and a new lock, which the parent may have held."""
     global _lock
     _lock = threading.RLock()
-    clear()
+    _events.clear()
 
 
 if hasattr(os, "register_at_fork"):

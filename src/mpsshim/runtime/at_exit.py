@@ -1,62 +1,100 @@
 """What happens at exit: the summary and the JSON report, once for a process and its children."""
 
 import atexit
-import json
+import dataclasses
 import os
 import sys
+from collections.abc import Callable
+from types import ModuleType
 
 from mpsshim.base import settings
 from mpsshim.base.stderr import say
-from mpsshim.recording import child_processes, events
+from mpsshim.patching import import_hooks
+from mpsshim.recording import child_processes, events, report_file
+from mpsshim.recording.child_processes import Member
 from mpsshim.runtime.report import Report, report
 
-_report_path: str | None = None
+_MULTIPROCESSING = "multiprocessing.util"
+_finished_in: int | None = None  # the process, since a fork copies this
 
 
 def install() -> None:
-    global _report_path
-    _report_path = settings.path("MPSSHIM_REPORT")  # the program may change its folder later
     child_processes.join()
-    atexit.register(_finish)
-    events.on_first_event.append(_watch_worker)
+    # Exit handlers run in reverse order: if multiprocessing has one already, it follows ours.
+    atexit.register(_at_exit, os.getpid() if _MULTIPROCESSING in sys.modules else None)
+    import_hooks.watch(_MULTIPROCESSING, _watch_workers)
 
 
 def cancel() -> None:
     """For the command line, whose own process has nothing to report."""
-    atexit.unregister(_finish)
+    if member := _take_member():
+        with member.leaving():
+            pass
 
 
-def _watch_worker() -> None:
-    """Finish in a multiprocessing worker too, which leaves without running `atexit`."""
-    util = sys.modules.get("multiprocessing.util")
-    if util and not child_processes.is_parent():
-        util.Finalize(None, _finish, exitpriority=0)
+def _at_exit(waits_for_workers: int | None) -> None:
+    if waits_for_workers == os.getpid() and not sys.modules[_MULTIPROCESSING].is_exiting():
+        _after_workers(_finish)
+    else:
+        _finish()
+
+
+def _watch_workers(util: ModuleType) -> None:
+    """Finish in a forked multiprocessing worker too, which leaves without running `atexit`."""
+    util.register_after_fork(util, lambda _: _after_workers(_finish_worker))
+
+
+def _after_workers(action: Callable[[], None]) -> None:
+    """A finalizer of negative priority runs when multiprocessing has joined or ended its workers."""
+    sys.modules[_MULTIPROCESSING].Finalize(None, action, exitpriority=-1)
+
+
+def _finish_worker() -> None:
+    """Its threads may still be recording, so a worker stays in the run if its parent reports."""
+    member = child_processes.member()
+    if member is not None and not member.shares_stderr():
+        _finish()
+
+
+def _take_member() -> Member | None:
+    """This process's membership, the first time that it is asked for."""
+    global _finished_in
+    if _finished_in == os.getpid():
+        return None
+    _finished_in = os.getpid()
+    return child_processes.member()
 
 
 def _finish() -> None:
-    if not child_processes.is_parent():
-        found = events.snapshot()
-        events.clear()
-        if found and not (child_processes.send(found) and child_processes.shares_stderr()):
-            _summarise(Report(found))
+    member = _take_member()
+    if member is None or not member.has_entered:
         return
-    whole = report()
-    child_processes.close()
-    _summarise(whole)
-    if path := _report_path or settings.path("MPSSHIM_REPORT"):
-        _write(whole, path)
+    with member.leaving():
+        own = report()
+        is_shown_by_parent, has_parent = member.shares_stderr(), member.has_parent()
+        if not has_parent:
+            _write(member, events.snapshot())
+    if not (has_parent or member.run.report) and settings.path("MPSSHIM_REPORT"):
+        _write_where_asked_later(own)
+    if own.events and not is_shown_by_parent and settings.log_level() != "quiet":
+        say(own.summary())
 
 
-def _summarise(report: Report) -> None:
-    if report.events and settings.log_level() != "quiet":
-        say(report.summary())
+def _write_where_asked_later(own: Report) -> None:
+    """The program set `MPSSHIM_REPORT` itself, so it joins that report's writers only now."""
+    member = Member(child_processes.new_run())
+    member.enter()
+    for event in own.events:
+        member.save(event)
+    with member.leaving():
+        _write(member, [dataclasses.replace(event) for event in own.events])
 
 
-def _write(report: Report, path: str) -> None:
-    text = json.dumps(report.to_dict(), indent=2) + "\n"
+def _write(member: Member, own: list[events.Event]) -> None:
+    if (path := member.run.report) is None:
+        return
+    whole = Report(own + member.received(from_all=True))
     try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
+        report_file.write(path, whole.to_dict())
     except OSError as error:
         say(f"mpsshim: warning: MPSSHIM_REPORT={path} cannot be written: {error.strerror}")

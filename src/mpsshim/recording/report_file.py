@@ -1,0 +1,58 @@
+"""Read and write the file that `MPSSHIM_REPORT` names."""
+
+import contextlib
+import json
+import os
+import shutil
+from typing import Any
+
+from mpsshim.recording.events import Event
+
+
+def is_stream(path: str) -> bool:
+    """Whether it is a pipe, a terminal or the like, which can only be written to."""
+    if not os.path.exists(path):
+        return False
+    return not os.path.isfile(path) or any(_is_open_as(path, stream) for stream in (1, 2))
+
+
+def events_since(path: str, time: float) -> list[Event]:
+    """The events in a report that was written after a time; none in an older or another file."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        if os.path.getmtime(path) >= time:
+            with open(path, encoding="utf-8") as file:
+                return [Event(**fields) for fields in json.load(file)["events"]]
+    return []
+
+
+def write(path: str, report: dict[str, Any]) -> None:
+    """Replace the file in one step, so that a reader never sees part of it."""
+    text = json.dumps(report, indent=2) + "\n"
+    if is_stream(path):
+        _write(path, text)
+        return
+    path = os.path.realpath(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = os.path.join(os.path.dirname(path), f".mpsshim-{os.urandom(8).hex()}")
+    try:
+        _write(draft, text)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    except OSError:  # the file may be writable although its folder is not
+        _write(path, text)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)
+
+
+def _is_open_as(path: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except OSError:
+        return False
