@@ -1,5 +1,6 @@
 import re
 import threading
+import warnings
 
 import pytest
 import torch
@@ -8,12 +9,22 @@ from helpers import TORCH, command, counting, mps, recorded, same, script
 import mpsshim
 from mpsshim import simulator
 
+NAN, INF = float("nan"), float("inf")
 GAMMA = """
     import torch
     one = torch.ones((), device="mps")
     prior = torch.distributions.Gamma(3 * one, one).expand([2, 3])
     print(round(prior.log_prob(torch.full((2, 3), 2.0, device="mps")).mean().item(), 3))
 """
+
+
+class Subclass(torch.Tensor):
+    """A CPU tensor that stands for one on the device, as an exact float64 tensor does."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+
+
+NEGATIVE = torch.tensor([-1.0], dtype=torch.float64).as_subclass(Subclass)
 
 
 @pytest.mark.simulator
@@ -58,15 +69,19 @@ def test_the_reproduction_stands_alone(columns, tmp_path, monkeypatch):
     ("compute", "verdict"),
     [
         (lambda: mps(-1.0).log(), "the program's own maths"),
+        (lambda: mps(-1.0).log_(), "log_ turned finite .* the program's own maths"),
+        (lambda: torch.log(mps(-1.0), out=mps(NAN)), "the program's own maths"),
+        (lambda: torch.softmax(mps(-INF, -INF), 0), "softmax turned infinite inputs"),
+        (lambda: NEGATIVE.log(), "log turned finite"),
         (lambda: torch.dot(mps(1e30, 1e30), mps(1e30, -1e30)), "lost precision"),
     ],
 )
 def test_the_first_nan_is_explained(compute, verdict):
     mpsshim.enable("verify")
     (compute() + 1).sqrt()
-    mps(-1.0).sqrt()
     (event,) = recorded()
     assert "into NaN" in event.what and re.search(verdict, event.what)
+    assert event.advice.startswith("keep float64 with MPSSHIM_FLOAT64=exact") == ("lost" in verdict)
 
 
 def test_a_late_nan_that_the_program_reads_is_found():
@@ -74,6 +89,67 @@ def test_a_late_nan_that_the_program_reads_is_found():
     for step in range(20):
         mps(10.0 - step).sqrt().item()
     assert "aten::sqrt" in recorded()[0].what
+
+
+def fit(loss_of, optimizer=torch.optim.SGD, **options):
+    """Train for 50 steps, none of which reads a value. Returns the findings."""
+    mpsshim.enable("verify")
+    model = torch.nn.Linear(1, 1).to("mps")
+    optimizer = optimizer(model.parameters(), lr=1e-3, **options)
+    for step in range(50):
+        optimizer.zero_grad()
+        loss_of(model(mps(1.0)), step).sum().backward()
+        optimizer.step()
+    assert model.weight.isnan().all()
+    return [event.what for event in recorded()]
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "source"),
+    [
+        (lambda y, step: y * mps(40.0 - step).sqrt(), "aten::sqrt turned finite"),
+        (lambda y, step: (y * 0 + (step != 41)).sqrt(), "aten::mul turned infinite"),
+        (lambda y, step: y * (e := mps(100.0 * (step == 41)).exp()) / e, "aten::div turned inf"),
+        (lambda y, step: y * torch.tensor([40.0 - step]).sqrt().to("mps"), "aten::sqrt"),
+        (
+            lambda y, step: y * torch.tensor([NAN if step == 41 else 1.0]).to("mps"),
+            "parameter holds NaN.*test_verify",
+        ),
+        (lambda y, step: y * (NAN if step == 41 else 1.0), "parameter holds NaN.*aten::mul"),
+    ],
+    ids=["forward", "backward", "overflow", "on the CPU", "in the data", "as a number"],
+)
+def test_a_nan_that_poisons_training_is_found_at_any_step(loss_of, source):
+    assert re.search(source, fit(loss_of)[0])
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_nan_made_by_the_optimizer(foreach):
+    # With no momentum and no epsilon, a zero gradient gives 0 / 0.
+    options = {"betas": (0.0, 0.0), "eps": 0, "foreach": foreach}
+    (found,) = fit(lambda y, step: y * (step != 41), torch.optim.Adam, **options)
+    assert "addcdiv_ turned finite" in found
+
+
+def test_a_harmless_nan_does_not_hide_a_later_one():
+    def loss_of(y, step):
+        return y * mps(-1.0).log().nan_to_num(1.0) * mps(40.0 - step).sqrt()
+
+    assert [what.split()[0] for what in fit(loss_of)] == ["aten::log", "aten::sqrt"]
+
+
+def test_missing_values_and_a_scalers_overflows_are_no_findings():
+    mpsshim.enable("verify", "grad_scaler")
+    weight = mps(1.0, 1.0).requires_grad_()
+    optimizer, scaler = torch.optim.SGD([weight], lr=0.1), torch.amp.GradScaler("mps", 2.0**18)
+    for _ in range(6):
+        optimizer.zero_grad()
+        data = torch.tensor([NAN, 1.0]).to("mps").nan_to_num().half()
+        scaler.scale((weight.half() * data).float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2**16 and weight[1] < 1
+    assert [event for event in recorded() if event.kind == "finding"] == []
 
 
 def train(steps):
@@ -95,7 +171,7 @@ def test_results_and_random_streams_are_unchanged():
 
 
 @pytest.mark.simulator
-def test_a_long_run_is_soon_left_alone():
+def test_a_long_run_is_seldom_copied_to_the_cpu():
     mpsshim.enable("verify")
     x = mps(1.0)
     with counting() as used:
@@ -104,27 +180,55 @@ def test_a_long_run_is_soon_left_alone():
     assert 0 < used["transfers"] <= 20
 
 
-def test_routine_work_runs_without_the_mode_but_a_nan_in_it_is_still_found():
-    watched = []
-
-    class Root(torch.nn.Module):
-        def forward(self, x):
-            watched.append(torch._C._len_torch_dispatch_stack())
-            return x.sqrt()
-
+def test_the_warning_filters_are_never_touched():
     mpsshim.enable("verify")
-    root = Root()
-    for step in range(50):
-        root(mps(40.0 - step)).item()
-    assert watched[:3] == [1] * 3 and watched[20:40] == [0] * 20
-    assert "aten::sqrt" in recorded()[0].what
+    filters, before = warnings.filters, list(warnings.filters)
+
+    def work(number):
+        for size in range(1, 50):
+            torch.ones(size, number + 1, device="mps").sin()
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        assert warnings.filters is filters
+        threads[-1].join(0.001)
+    assert warnings.filters == before
 
 
-@pytest.mark.skipif(TORCH < 13, reason="older releases run such a function uncompiled")
+def test_an_ops_warning_is_given_once():
+    def count():
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            torch.add(mps(1.0), 1, out=mps(1.0, 2.0))
+        return len(seen)
+
+    expected = count()
+    mpsshim.enable("verify")
+    assert count() == expected == 1
+
+
+def test_cond_runs_and_its_branches_are_watched():
+    mpsshim.enable("verify")
+    x, enclosed = mps(4.0, 9.0).requires_grad_(), mps(1.0).requires_grad_()
+    y = torch.cond(x.sum() < 0, lambda t: t.sin() * enclosed, lambda t: t.sqrt() * enclosed, (x,))
+    y.sum().backward()
+    same((y, x.grad), (torch.tensor([2.0, 3.0]), torch.tensor([1 / 4, 1 / 6])))
+    assert enclosed.grad.item() == 5 and recorded() == []
+    torch.cond(x.sum() < 0, lambda t: t.sin(), lambda t: t.sqrt(), (-x,))
+    assert "aten::sqrt turned" in recorded()[0].what
+
+
 def test_compiled_code_still_compiles():
     mpsshim.enable("verify")
     torch.compiler.reset()
-    assert torch.compile(lambda x: x * 4, backend="eager", fullgraph=True)(mps(1.0)).item() == 4
+    graphs = []
+    compiled = torch.compile(
+        lambda x: x.sqrt(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    assert compiled(mps(4.0)).item() == 2 and compiled(mps(-1.0)).isnan()
+    assert len(graphs) == 1 and "aten::sqrt turned" in recorded()[0].what
 
 
 def test_it_follows_new_threads_and_stops_when_disabled():

@@ -1,7 +1,7 @@
-"""Run MPS ops again on the CPU; report the first that disagrees and the first that makes a NaN.
+"""Run MPS ops again on the CPU; report those that disagree, and each op that makes a NaN.
 
-Without it, a wrong kernel shows only as a model that does not learn. Opt-in, since ops then pass
-through Python.
+Without it, a wrong kernel shows only as a model that does not learn. Opt-in, since every op then
+passes through Python and waits for the GPU.
 """
 
 import functools
@@ -12,9 +12,8 @@ import torch
 
 from mpsshim.base import versions
 from mpsshim.ops import forced_to_cpu
-from mpsshim.patches.verify import routines
+from mpsshim.patches.verify import higher_order, rerun
 from mpsshim.patches.verify.mode import Verifier
-from mpsshim.patches.verify.sampling import Sampler
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals
 from mpsshim.recording import events
@@ -27,11 +26,14 @@ def unneeded() -> str | None:
 def apply(edits: Edits) -> None:
     """Enter the dispatch mode in this thread, in those started later, and in their backward."""
     internals.require("dispatch modes", "the precision check", "Python kernels")
-    verifier = Verifier(Sampler())
-    verifier.__enter__()  # type: ignore[no-untyped-call]
+    verifier = Verifier()
+    # Not `__enter__`, after which older releases stop compiling, as `torch.cond` needs to.
+    internals.push_mode(verifier)
     edits.on_undo(functools.partial(_stop, verifier))
-    edits.wrap(threading.Thread, "_bootstrap_inner", functools.partial(_in_thread, verifier))
-    edits.optional("skipping routine work", functools.partial(routines.install, verifier))
+    edits.wrap(threading.Thread, "_bootstrap_inner", verifier.run)
+    edits.wrap(torch.amp.GradScaler, "scale", functools.partial(_scale, verifier))
+    higher_order.install(verifier, edits)
+    rerun.hide_warnings(edits)
     forced_to_cpu.install(edits)  # the setting that a finding prints must work with `verify` alone
 
 
@@ -44,13 +46,11 @@ def _stop(verifier: Verifier) -> None:
     """Other threads keep the mode, which from now on passes every op through."""
     verifier.active = False
     if internals.current_mode() is verifier:
-        verifier.__exit__(None, None, None)
+        internals.pop_mode(None)
 
 
-def _in_thread(verifier: Verifier, run: Any, thread: threading.Thread, /) -> None:
-    internals.push_mode(verifier)
-    try:
-        run(thread)
-    finally:
-        if internals.current_mode() is verifier:
-            internals.pop_mode(None)
+def _scale(verifier: Verifier, scale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A gradient scaler lets gradients overflow on purpose, and skips those steps."""
+    if scaler.is_enabled():
+        verifier.nans.expects_overflow = True
+    return scale(scaler, *args, **kwargs)

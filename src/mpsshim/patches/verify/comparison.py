@@ -57,13 +57,9 @@ def difference(
     return f"{int(wrong.sum())} of {wrong.numel()} values differ, the first {first}"
 
 
-def has_nan(values: Any) -> bool:
-    return any(t.isnan().any() for t in operands.tensors(values))
-
-
 def is_finite(values: Any) -> bool:
     if isinstance(values, (list, tuple)):
         return all(map(is_finite, values))
     if isinstance(values, Tensor):
-        return bool(values.isfinite().all())
+        return bool(values.cpu().isfinite().all())
     return not isinstance(values, float) or abs(values) < float("inf")

@@ -15,6 +15,9 @@ from mpsshim.recording import callsites, events
 from mpsshim.recording.formatting import short
 
 _INLINE_ELEMENTS = 20_000  # larger inputs go in a file beside the script
+_KEEP_FLOAT64 = (
+    "keep float64 with MPSSHIM_FLOAT64=exact, or compute this part under @mpsshim.float64_on_cpu"
+)
 _SCRIPT = string.Template('''\
 """$what
 
@@ -68,16 +71,27 @@ def report_disagreement(case: Case, how: str) -> None:
     _report(case, f"disagrees with the CPU, so this is a kernel bug ({how})", _avoidance(case))
 
 
-def report_nan(case: Case, on_cpu: bool, in_float64: bool | None) -> None:
-    made = "turned finite inputs into NaN"
-    if not on_cpu:
+def report_nan(case: Case, is_finite: bool, on_cpu: bool | None, in_float64: bool | None) -> None:
+    """`on_cpu` and `in_float64` say whether a rerun gave a NaN; None if there was no rerun."""
+    made = f"turned {'finite' if is_finite else 'infinite'} inputs into NaN"
+    if on_cpu is False:
         _report(case, f"{made}; the CPU does not, so this is a kernel bug", _avoidance(case))
+    elif not is_finite:
+        advice = "look for an earlier overflow, division by zero or mask of infinities"
+        _report(case, made, f"{advice}; if a float64 value overflowed as float32, {_KEEP_FLOAT64}")
+    elif on_cpu is None:
+        _report(case, f"{made}; it cannot be run again on the CPU", "check the op's inputs")
     elif in_float64 is False:
-        advice = "compute this part under @mpsshim.float64_on_cpu"
-        _report(case, f"{made}; the CPU does too but float64 would not: lost precision", advice)
+        what = f"{made}; the CPU does too but float64 would not: lost precision"
+        _report(case, what, _KEEP_FLOAT64)
     else:
         what = f"{made}; so does the CPU{', in float64 too' if in_float64 else ''}: the program's own maths"
         _report(case, what, "check that the inputs are in the op's domain")
+
+
+def report_poisoned_parameter(suspect: str | None) -> None:
+    source = suspect or "no op that was watched made it"
+    _tell(f"a parameter holds NaN; {source}", "check the data, the checkpoint and the loss for NaN")
 
 
 def _avoidance(case: Case) -> str:
@@ -101,6 +115,10 @@ def _report(case: Case, verdict: str, advice: str) -> None:
             say(
                 f"mpsshim: warning: MPSSHIM_VERIFY_DIR={folder} cannot be written: {error.strerror}"
             )
+    _tell(what, advice)
+
+
+def _tell(what: str, advice: str) -> None:
     events.record("verify", "finding", what, advice=advice)
     if settings.log_level() == "summary":  # `verbose` has printed it
         nearest, user = (short(f"{file}:{line}") for file, line in callsites.locate())

@@ -1,7 +1,6 @@
 """Which calls are worth checking."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +10,9 @@ from mpsshim.pytorch.operands import Args
 
 FIRST_CALLS = 3  # of each pattern; after these, calls 64, 128, 256, ... are checked
 _MOST_PATTERNS = 100_000
-# Their results are uninitialised, or depend on storage outside the tensors that they are given.
-_UNCHECKABLE = (
-    "empty",
-    "new_empty",
-    "resize",
-    "set_",
-    "as_strided",
-    "_local_scalar",
-    "record_stream",
-)
+# Their results are uninitialised memory, or no tensors.
+_NO_VALUES = ("empty", "new_empty", "resize", "_resize", "set_", "_local_scalar", "record_stream")
+_READS_STORAGE = ("as_strided",)  # outside the tensors that they are given
 # What a forward kernel saved for these differs between backends.
 _BACKEND_SPECIFIC = ("native_batch_norm_backward", "log_sigmoid_backward", "_embedding_bag")
 
@@ -30,9 +22,6 @@ class Sampler:
 
     def __init__(self) -> None:
         self._calls: dict[tuple[object, ...], int] = {}
-        self.routines: dict[object, Any] = {}
-        self.checks = 0  # of patterns that were still new
-        self.checks_all = False
 
     def wants(self, op: OpOverload, args: Args) -> bool:
         pattern: list[object] = [id(op)]
@@ -44,15 +33,10 @@ class Sampler:
         key = tuple(pattern)
         count = self._calls[key] = self._calls.get(key, 0) + 1
         if count <= FIRST_CALLS:
-            self.checks += 1
             if len(self._calls) > _MOST_PATTERNS:
-                self.start_again()
+                self._calls.clear()
             return True
-        return self.checks_all or is_spot_check(count)
-
-    def start_again(self) -> None:
-        self._calls.clear()
-        self.routines.clear()
+        return is_spot_check(count)
 
 
 def is_spot_check(count: int) -> bool:
@@ -61,14 +45,23 @@ def is_spot_check(count: int) -> bool:
 
 
 @functools.cache
+def computes_values(op: OpOverload) -> bool:
+    """Whether it does more than allocate or view memory."""
+    if not isinstance(op, OpOverload) or op.is_view or torch.Tag.inplace_view in op.tags:
+        return False
+    return not (
+        op.namespace == "aten" and schema_of(op).name.removeprefix("aten::").startswith(_NO_VALUES)
+    )
+
+
+@functools.cache
 def can_check(op: OpOverload) -> bool:
-    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "torchvision"):
+    """Whether an op that computes values can be run again, and would give the same."""
+    if op.namespace not in ("aten", "torchvision"):
         return False  # another package's op may have effects that must not happen twice
     name = schema_of(op).name.partition("::")[2]
     return not (
-        op.is_view
-        or torch.Tag.inplace_view in op.tags
-        or torch.Tag.nondeterministic_seeded in op.tags
+        torch.Tag.nondeterministic_seeded in op.tags
         or any(argument.name == "generator" for argument in schema_of(op).arguments)
-        or name.startswith(_UNCHECKABLE + _BACKEND_SPECIFIC)
+        or name.startswith(_READS_STORAGE + _BACKEND_SPECIFIC)
     )

@@ -1,0 +1,152 @@
+"""Look at every op's results, and explain each NaN where it begins."""
+
+import cmath
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.patches.verify import comparison, findings, rerun
+from mpsshim.patches.verify.sampling import can_check
+from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch.internals import OpOverload
+from mpsshim.pytorch.operands import CPU, Args, Kwargs
+from mpsshim.recording import callsites
+from mpsshim.recording.formatting import place
+
+# How `torch.tensor` and `from_numpy` show their result to a mode.
+FROM_DATA = torch.ops.aten.lift_fresh.default
+_COPIES = ("aten::_to_copy", "aten::copy_", "aten::clone")
+Saved = dict[int, Tensor]  # by a tensor's id, its values from before the op wrote to it
+_NAN_DTYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+}
+
+
+class NanWatch:
+    """An op that makes a NaN is reported at once, the first time at each line.
+
+    A NaN that came with the data, or from an overflow that a gradient scaler expects, is often
+    harmless. It is remembered, and reported only if a parameter becomes NaN.
+    """
+
+    def __init__(self) -> None:
+        self.expects_overflow = False
+        self._reported: set[object] = set()
+        self._suspect: str | None = None
+        self._is_explained = False  # a finding has named a source that may account for later NaNs
+
+    def save_targets(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Saved:
+        """Copy what the op is about to overwrite. The copies stay on the device: no wait."""
+        return {id(t): t.clone() for t in operands.targets(op, args, kwargs) if _can_hold_nan(t)}
+
+    def check(self, op: OpOverload, args: Args, kwargs: Kwargs, result: Any, saved: Saved) -> None:
+        results = comparison.results_of(op, args, kwargs, result)
+        if saved:  # an op may write some tensors and return others
+            results += [t for t in operands.tensors(result) if id(t) not in saved][:1]
+        if has_nan(results):
+            self._explain(op, args, kwargs, results, saved)
+
+    def _explain(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, results: list[Tensor], saved: Saved
+    ) -> None:
+        given = list(operands.tensors((args, kwargs)))
+        if not all(map(operands.has_values, given)):
+            return
+        on_mps = any(t.is_mps for t in results)
+        if not on_mps and any(t.is_mps for t in given):
+            return  # a copy to the CPU, which may not have arrived yet
+        before = operands.map_tensors(lambda t: saved.get(id(t), t), (args, kwargs))
+        inputs = list(_read_values(op, *before))
+        if not has_nan(inputs):
+            self._report_source(op, given, before, inputs, on_mps)
+        elif op is FROM_DATA or has_nan(v for v in inputs if _is_from_outside(v, on_mps)):
+            self._suspect = f"the last NaN to be brought in came by {_call_at(op)}"
+        if operands.name_of(op) in _COPIES:
+            return  # a parameter may be moved before it is initialised
+        if (self._suspect or not self._is_explained) and has_nan(filter(_is_parameter, given)):
+            self._is_explained, suspect, self._suspect = True, self._suspect, None
+            if self._is_new("parameter"):
+                findings.report_poisoned_parameter(suspect)
+
+    def _report_source(
+        self,
+        op: OpOverload,
+        given: list[Tensor],
+        before: tuple[Args, Kwargs],
+        inputs: list[Any],
+        on_mps: bool,
+    ) -> None:
+        is_finite = comparison.is_finite(
+            [v for v in inputs if not isinstance(v, Tensor) or _can_hold_nan(v)]
+        )
+        if not is_finite and self.expects_overflow:
+            self._suspect = f"the last NaN was made from an infinity by {_call_at(op)}"
+            return
+        self._is_explained = True
+        if not self._is_new((operands.name_of(op), callsites.locate(), is_finite)):
+            return
+        args, kwargs = operands.map_tensors(lambda t: t.detach().to(CPU), before)
+        case = findings.Case(op, args, kwargs, [t.stride() for t in given])
+
+        def rerun_has_nan(wide: bool) -> bool | None:
+            results = rerun.on_cpu(op, args, kwargs, wide) if can_check(op) else None
+            return None if results is None else has_nan(results)
+
+        on_cpu = rerun_has_nan(wide=False) if on_mps else True
+        findings.report_nan(case, is_finite, on_cpu, rerun_has_nan(wide=True))
+
+    def _is_new(self, finding: object) -> bool:
+        is_new = finding not in self._reported
+        self._reported.add(finding)
+        return is_new
+
+
+def has_nan(values: Iterable[Any]) -> bool:
+    """Whether any of these tensors and numbers is or holds a NaN. It waits for the GPU once."""
+    on_mps = []
+    for value in values:
+        if not isinstance(value, Tensor):
+            if isinstance(value, (float, complex)) and cmath.isnan(value):
+                return True
+        elif _can_hold_nan(value):
+            real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+            found = real.isnan().any()
+            if not found.is_cpu:
+                on_mps.append(found)
+            elif found:
+                return True
+    return bool(torch.stack(on_mps).any() if len(on_mps) > 1 else on_mps and on_mps[0])
+
+
+def _can_hold_nan(t: Tensor) -> bool:
+    """The CPU is watched too: it computes the exact float64 tensors, and prepares the data."""
+    return t.dtype in _NAN_DTYPES and (t.is_mps or t.is_cpu) and operands.has_values(t)
+
+
+def _is_from_outside(value: Any, on_mps: bool) -> bool:
+    return not isinstance(value, Tensor) or (on_mps and value.is_cpu)
+
+
+def _is_parameter(t: Tensor) -> bool:
+    base = internals.base_of(t)
+    return base.requires_grad and base.is_leaf
+
+
+def _read_values(op: OpOverload, args: Args, kwargs: Kwargs) -> Iterator[Any]:
+    """The tensors and numbers that a call reads, which its `out=` tensors are not."""
+    unread = _out_names(op)
+    for value in (*args, *(v for name, v in kwargs.items() if name not in unread)):
+        yield from value if isinstance(value, (list, tuple)) else (value,)
+
+
+@functools.cache
+def _out_names(op: OpOverload) -> set[str]:
+    return {a.name for a in internals.schema_of(op).arguments if a.is_out}
+
+
+def _call_at(op: OpOverload) -> str:
+    return f"{operands.name_of(op)} at {place(*(f'{f}:{n}' for f, n in callsites.locate()))}"
