@@ -18,15 +18,6 @@ GAMMA = """
 """
 
 
-class Subclass(torch.Tensor):
-    """A CPU tensor that stands for one on the device, as an exact float64 tensor does."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__
-
-
-NEGATIVE = torch.tensor([-1.0], dtype=torch.float64).as_subclass(Subclass)
-
-
 @pytest.mark.simulator
 @pytest.mark.skipif(TORCH >= 12, reason="lgamma was fixed in torch 2.12")
 def test_it_names_lgamma_and_its_setting_mends_the_run(tmp_path):
@@ -72,7 +63,6 @@ def test_the_reproduction_stands_alone(columns, tmp_path, monkeypatch):
         (lambda: mps(-1.0).log_(), "log_ turned finite .* the program's own maths"),
         (lambda: torch.log(mps(-1.0), out=mps(NAN)), "the program's own maths"),
         (lambda: torch.softmax(mps(-INF, -INF), 0), "softmax turned infinite inputs"),
-        (lambda: NEGATIVE.log(), "log turned finite"),
         (lambda: torch.dot(mps(1e30, 1e30), mps(1e30, -1e30)), "lost precision"),
     ],
 )
@@ -129,6 +119,16 @@ def test_a_nan_made_by_the_optimizer(foreach):
     options = {"betas": (0.0, 0.0), "eps": 0, "foreach": foreach}
     (found,) = fit(lambda y, step: y * (step != 41), torch.optim.Adam, **options)
     assert "addcdiv_ turned finite" in found
+
+
+def test_a_nan_in_the_backward_of_exact_float64():
+    mpsshim.enable()
+    mpsshim.enable("verify")
+    with mpsshim.float64("exact"):
+        x = torch.zeros(1, dtype=torch.float64, device="mps", requires_grad=True)
+        (x * 0).sqrt().sum().backward()
+    (event,) = (event for event in recorded() if event.patch == "verify")
+    assert x.grad.dtype == torch.float64 and "aten::mul turned infinite" in event.what
 
 
 def test_a_harmless_nan_does_not_hide_a_later_one():

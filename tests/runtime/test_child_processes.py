@@ -230,6 +230,22 @@ def test_the_next_run_clears_up_after_one_that_was_killed(program, report):
     assert not report or program.count() == 1
 
 
+@pytest.mark.parametrize(
+    "end", ["pass", "mpsshim.recording.events.update_mirror(event); os._exit(0)"]
+)
+def test_totals_that_a_caller_keeps_itself(program, end):
+    code = f"""
+        if role == "parent":
+            start("child").wait()
+        else:
+            event = mpsshim.events.record("test", "cpu", "work")
+            event.count += 4
+            {end}
+    """
+    program.run(code)
+    assert program.count() == 5
+
+
 def test_cleared_events_are_not_reported(program):
     program.run(
         "start('child').wait() if role == 'parent' else (work(5), mpsshim.events.clear(), work())"

@@ -1,6 +1,5 @@
-"""The private torch names that let a dispatch mode run higher-order ops such as `torch.cond`."""
+"""The private torch name that lets a dispatch mode run higher-order ops such as `torch.cond`."""
 
-from mpsshim.pytorch.internals import _find, _place
+from mpsshim.pytorch.internals import place
 
-HIGHER_ORDER_DISPATCH = _place("dispatch modes", "_ops:HigherOrderOperator.dispatch")
-count_modes = _find("dispatch modes", ":_C._len_torch_dispatch_stack")
+HIGHER_ORDER_DISPATCH = place("dispatch modes", "_ops:HigherOrderOperator.dispatch")

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from mpsshim.base import settings
@@ -85,6 +86,14 @@ def record(
     return event
 
 
+def update_mirror(*changed: Event) -> None:
+    """Pass on totals that a caller has changed in an event that `record` returned; by default all."""
+    with _lock:
+        if mirror is not None:
+            for event in changed or _events.values():
+                mirror.save(event, None)
+
+
 on_clear: list[Callable[[], None]] = []  # for those who keep an event, or remember having spoken
 
 
@@ -104,9 +113,9 @@ def clear() -> None:
 
 def _after_fork() -> None:
     """Start a forked child with no events and a new lock, which the parent may have held."""
-    global _lock
-    _lock = threading.RLock()
-    _events.clear()
+    global _lock, mirror
+    _lock, mirror = threading.RLock(), None  # the mirror is the parent's
+    clear()
 
 
 if hasattr(os, "register_at_fork"):

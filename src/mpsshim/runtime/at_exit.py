@@ -10,7 +10,7 @@ from types import ModuleType
 from mpsshim.base import settings
 from mpsshim.base.stderr import say
 from mpsshim.patching import import_hooks
-from mpsshim.recording import child_processes, events, report_file
+from mpsshim.recording import child_processes, events, float64_work, report_file
 from mpsshim.recording.child_processes import Member
 from mpsshim.runtime.report import Report, report
 
@@ -51,6 +51,7 @@ def _after_workers(action: Callable[[], None]) -> None:
 
 def _finish_worker() -> None:
     """Its threads may still be recording, so a worker stays in the run if its parent reports."""
+    events.update_mirror()
     member = child_processes.member()
     if member is not None and not member.shares_stderr():
         _finish()
@@ -69,6 +70,7 @@ def _finish() -> None:
     member = _take_member()
     if member is None or not member.has_entered:
         return
+    events.update_mirror()
     with member.leaving():
         own = report()
         is_shown_by_parent, has_parent = member.shares_stderr(), member.has_parent()
@@ -93,7 +95,9 @@ def _write_where_asked_later(own: Report) -> None:
 def _write(member: Member, own: list[events.Event]) -> None:
     if (path := member.run.report) is None:
         return
-    whole = Report(own + member.received(from_all=True))
+    found = own + member.received(from_all=True)
+    found = [event for event in found if event.what != float64_work.GPU_IDLE]  # judged afresh
+    whole = Report(found + float64_work.verdict(found))
     try:
         report_file.write(path, whole.to_dict())
     except OSError as error:

@@ -24,7 +24,7 @@ def _dispatch(
         return dispatch(op, key, *args, **kwargs)
     internals.pop_mode(None)
     try:
-        if op.name() in _CONTROL_FLOW and not dispatch_modes.count_modes():  # nothing is tracing
+        if op.name() in _CONTROL_FLOW and not internals.count_modes():  # nothing is tracing
             args = tuple(functools.partial(verifier.run, a) if callable(a) else a for a in args)
         return op(*args, **kwargs)
     finally:
