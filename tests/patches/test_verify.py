@@ -220,6 +220,7 @@ def test_cond_runs_and_its_branches_are_watched():
     assert "aten::sqrt turned" in recorded()[0].what
 
 
+@pytest.mark.skipif(TORCH < 13, reason="older releases run such a function uncompiled")
 def test_compiled_code_still_compiles():
     mpsshim.enable("verify")
     torch.compiler.reset()

@@ -27,8 +27,7 @@ def apply(edits: Edits) -> None:
     """Enter the dispatch mode in this thread, in those started later, and in their backward."""
     internals.require("dispatch modes", "the precision check", "Python kernels")
     verifier = Verifier()
-    # Not `__enter__`, after which older releases stop compiling, as `torch.cond` needs to.
-    internals.push_mode(verifier)
+    verifier.__enter__()  # type: ignore[no-untyped-call]
     edits.on_undo(functools.partial(_stop, verifier))
     edits.wrap(threading.Thread, "_bootstrap_inner", verifier.run)
     edits.wrap(torch.amp.GradScaler, "scale", functools.partial(_scale, verifier))
@@ -46,7 +45,7 @@ def _stop(verifier: Verifier) -> None:
     """Other threads keep the mode, which from now on passes every op through."""
     verifier.active = False
     if internals.current_mode() is verifier:
-        internals.pop_mode(None)
+        verifier.__exit__(None, None, None)
 
 
 def _scale(verifier: Verifier, scale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,11 @@
 torch refuses such an op under a mode that has no rule for it, and runs the branches with no mode.
 """
 
+import contextlib
 import functools
 from typing import Any
+
+import torch
 
 from mpsshim.patches.verify.mode import Verifier
 from mpsshim.patching.edits import Edits
@@ -15,16 +18,32 @@ _CONTROL_FLOW = ("cond", "while_loop")  # their kernels only call the functions 
 
 def install(verifier: Verifier, edits: Edits) -> None:
     edits.wrap(*dispatch_modes.HIGHER_ORDER_DISPATCH, functools.partial(_dispatch, verifier))
+    if not hasattr(internals.DispatchMode, "ignore_compile_internals"):
+        edits.wrap(torch, "cond", functools.partial(_cond_in_python, verifier))
+
+
+def _cond_in_python(verifier: Verifier, cond: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Older releases compile nothing under a mode, and an uncompiled `cond` loses gradients."""
+
+    def choose(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        return (true_fn if pred else false_fn)(*operands)
+
+    if torch.compiler.is_compiling() or not (verifier.active and internals.count_modes() == 1):
+        return cond(*args, **kwargs)
+    return choose(*args, **kwargs)
 
 
 def _dispatch(
     verifier: Verifier, dispatch: Any, op: Any, key: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    is_control_flow = op.name() in _CONTROL_FLOW
     if key != internals.Key.Python or internals.current_mode() is not verifier:
-        return dispatch(op, key, *args, **kwargs)
+        # To build its graphs, autograd first runs both branches on made-up values.
+        with verifier.paused() if is_control_flow else contextlib.nullcontext():
+            return dispatch(op, key, *args, **kwargs)
     internals.pop_mode(None)
     try:
-        if op.name() in _CONTROL_FLOW and not internals.count_modes():  # nothing is tracing
+        if is_control_flow and not internals.count_modes():  # nothing is tracing
             args = tuple(functools.partial(verifier.run, a) if callable(a) else a for a in args)
         return op(*args, **kwargs)
     finally:

@@ -1,6 +1,8 @@
 """The dispatch mode: it looks for a NaN after every op, and repeats sampled ones on the CPU."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +15,10 @@ from mpsshim.pytorch.internals import LightDispatchMode, OpOverload
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
 
 
+class _ThreadState(threading.local):
+    is_paused = False
+
+
 class Verifier(LightDispatchMode):
     supports_higher_order_operators = True
 
@@ -22,6 +28,7 @@ class Verifier(LightDispatchMode):
         self.nans = NanWatch()
         self._sampler = Sampler()
         self._disagreed: set[str] = set()
+        self._thread = _ThreadState()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -31,16 +38,27 @@ class Verifier(LightDispatchMode):
         """Call a function under this mode, in a thread or a branch that has not inherited it."""
         internals.push_mode(self)
         try:
-            return function(*args, **kwargs)
+            with self.paused(False):
+                return function(*args, **kwargs)
         finally:
             if internals.current_mode() is self:
                 internals.pop_mode(None)
+
+    @contextlib.contextmanager
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
+        """Let this thread's ops through unchecked."""
+        before, self._thread.is_paused = self._thread.is_paused, is_paused
+        try:
+            yield
+        finally:
+            self._thread.is_paused = before
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if types or not (self.active and (computes_values(op) or op is FROM_DATA)):
+        is_watching = self.active and not self._thread.is_paused and not types
+        if not (is_watching and (computes_values(op) or op is FROM_DATA)):
             return op(*args, **kwargs)
         # The checks are hidden from other modes and from tensor subclasses.
         with internals.without_torch_function(), internals.without_dispatch_modes():
