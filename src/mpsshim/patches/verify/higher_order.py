@@ -18,7 +18,7 @@ _CONTROL_FLOW = ("cond", "while_loop")  # their kernels only call the functions 
 
 def install(verifier: Verifier, edits: Edits) -> None:
     edits.wrap(*dispatch_modes.HIGHER_ORDER_DISPATCH, functools.partial(_dispatch, verifier))
-    if not hasattr(internals.DispatchMode, "ignore_compile_internals"):
+    if not dispatch_modes.CAN_COMPILE_UNDER_A_MODE:
         edits.wrap(torch, "cond", functools.partial(_cond_in_python, verifier))
 
 
