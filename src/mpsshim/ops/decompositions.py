@@ -98,7 +98,9 @@ def _pdist(x: Tensor, p: float = 2.0) -> Tensor:
     return distances
 
 
-def _triangle(keep: Any, rows: int, columns: int, offset: int = 0, **options: Any) -> Tensor:
+def _triangle(
+    keep: Callable[[Tensor, int], Tensor], rows: int, columns: int, offset: int = 0, **options: Any
+) -> Tensor:
     mask: Tensor = keep(
         torch.ones(rows, columns, dtype=torch.bool, device=options["device"]), offset
     )

@@ -24,7 +24,7 @@ _NEEDED_BY_THE_FALLBACK = {
     "resize",
 }
 _thread = threading.local()
-_patches: dict[str, None] = {}  # those that have installed this
+_patches: dict[str, None] = {}  # the patches that have called `install`
 
 
 def install(edits: Edits) -> None:
@@ -68,7 +68,7 @@ def _send(edits: Edits, word: str, namespace: str) -> None:
             kernels.intercept(edits, name, _on_cpu, rank=10, above_autograd=True)
 
 
-def _on_cpu(op: internals.OpOverload, native: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _on_cpu(op: internals.OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any) -> Any:
     if native is not None and getattr(_thread, "falling_back", False):
         return native(*args, **kwargs)  # the backend uses this op to make the copies
     _thread.falling_back = True

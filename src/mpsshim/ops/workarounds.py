@@ -1,4 +1,4 @@
-"""One row a known fault: the op, the condition, the versions, the report and the remedy."""
+"""Work around faulty kernels. A row gives the op, the condition, the versions and the remedy."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from mpsshim.base import mps_errors, versions
 from mpsshim.ops import cpu_fallback
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import kernels, operands
+from mpsshim.pytorch import internals, kernels, operands
 from mpsshim.pytorch.internals import Key, OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import events
@@ -39,10 +39,12 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Workaround:
-    """`ops` are taken in the dispatcher, and `functions` (paths under `torch`) in Python, which is
-    cheaper but misses backward. With no `when`, a function is called and its refusal awaited.
-    With no `remedy`, the call runs on the CPU. A row that is `only_when_forced` costs too much
-    for the default, and applies only when its patch is `on`.
+    """One known fault, and what to do about it.
+
+    `ops` are intercepted in the dispatcher. `functions` (paths under `torch`) are wrapped in Python,
+    which is cheaper but misses backward. With no `when`, an op always gets the remedy, and a
+    function gets it once MPS has refused the call. With no `remedy`, the call runs on the CPU.
+    A row that is `only_when_forced` costs too much for the default: it needs its patch to be `on`.
     """
 
     fault: str
@@ -66,10 +68,12 @@ class Workaround:
 
 
 def install(edits: Edits, rows: Iterable[Workaround]) -> None:
+    """Apply the rows that this machine needs or, if the patch is `on`, all of them."""
+    internals.optional(edits, "Python kernels")
     for row in rows:
         if not (edits.forced or row.is_needed()):
             continue
-        for name in overloads_of(row.ops):
+        for name in overloads_of(row.ops) if internals.has("Python kernels") else ():
             kernels.intercept(edits, name, functools.partial(_kernel, row, edits.name), rank=1)
         for path in row.functions.split():
             owner, _, name = f"torch.{path}".rpartition(".")
@@ -80,7 +84,7 @@ def install(edits: Edits, rows: Iterable[Workaround]) -> None:
 
 
 def overloads_of(ops: str) -> list[str]:
-    """Of each op, the overloads with a kernel of their own or, failing that, the generic one."""
+    """The overloads to intercept: those with a CPU kernel or, if an op has none, its composite ones."""
     found = []
     for op in ops.split():
         names = kernels.overloads(f"aten::{op}")
@@ -90,7 +94,13 @@ def overloads_of(ops: str) -> list[str]:
 
 
 def _kernel(
-    row: Workaround, patch: str, op: OpOverload, native: Any, /, *args: Any, **kwargs: Any
+    row: Workaround,
+    patch: str,
+    op: OpOverload,
+    native: kernels.Native,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     call = Call(op, native, args, kwargs)
     if row.when is None or row.when(call):

@@ -4,6 +4,7 @@ Without it: `unscale_` calls `.double()`, and both of the scaler's kernels are m
 Reported in https://github.com/pytorch/pytorch/issues/142397.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch.kernels import Native
 from mpsshim.recording import events
 
 _PATCH = "grad_scaler"
@@ -18,7 +20,9 @@ _PATCH = "grad_scaler"
 
 def apply(edits: Edits) -> None:
     edits.wrap(torch.amp.GradScaler, "unscale_", _unscale)
-    kernels.intercept(edits, "aten::_amp_foreach_non_finite_check_and_unscale_", _check, rank=1)
+    kernels.intercept(
+        edits, "aten::_amp_foreach_non_finite_check_and_unscale_", _check_and_unscale, rank=1
+    )
     kernels.intercept(edits, "aten::_amp_update_scale_", _update_scale, rank=1)
 
 
@@ -40,21 +44,27 @@ class _StaysFloat32(Tensor):
         return self
 
 
-def _unscale(unscale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _unscale(unscale: Callable[[Any, Any], None], scaler: Any, /, optimizer: Any) -> None:
+    """Keep the scale in float32 while `unscale_` takes its reciprocal."""
     scale = getattr(scaler, internals.SCALER_SCALE, None)
     if scale is None or not scale.is_mps:
-        return unscale(scaler, *args, **kwargs)
+        return unscale(scaler, optimizer)
     with internals.without_dispatch_modes():  # a dispatch mode would refuse to make a subclass
         setattr(scaler, internals.SCALER_SCALE, scale.as_subclass(_StaysFloat32))
     try:
-        return unscale(scaler, *args, **kwargs)
+        return unscale(scaler, optimizer)
     finally:
         setattr(scaler, internals.SCALER_SCALE, scale)
 
 
-def _check(
-    op: internals.OpOverload, native: Any, grads: list[Tensor], found_inf: Tensor, inverse: Tensor
+def _check_and_unscale(
+    op: internals.OpOverload,
+    native: Native,
+    grads: list[Tensor],
+    found_inf: Tensor,
+    inverse: Tensor,
 ) -> None:
+    """Flag any gradient that is not finite, and multiply each by the inverse of the scale."""
     if grads:
         finite = torch.stack([grad.isfinite().all() for grad in grads]).all()
         found_inf.masked_fill_(~finite, 1.0)
@@ -69,7 +79,7 @@ def _check(
 
 def _update_scale(
     op: internals.OpOverload,
-    native: Any,
+    native: Native,
     scale: Tensor,
     tracker: Tensor,
     found_inf: Tensor,

@@ -6,6 +6,7 @@ by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ import torch
 from mpsshim.base.exceptions import StrictError
 from mpsshim.ops import cpu_fallback, decompositions, forced_to_cpu
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, kernels, operands
 from mpsshim.pytorch.internals import Key, OpOverload, schema_of
+from mpsshim.pytorch.kernels import Native
 from mpsshim.recording import events
 
 _PATCH = "missing_ops"
-# Where these ops are missing, their `out=` forms, although generic, refuse MPS too.
-_GENERIC_IN_NAME_ONLY = {"aten::mode": "aten::mode.values"}
+# The `out=` forms of these ops are registered for every device, but refuse MPS if the op does.
+_MISSING_WITH_THEIR_OP = {"aten::mode": "aten::mode.values"}
 # Other namespaces of torch itself, whose tensors MPS cannot hold or whose ops must not move.
 _TORCHS_OWN = {
     *("aten", "prim", "prims", "c10d", "_c10d_functional", "c10d_functional", "_dtensor"),
@@ -30,7 +33,7 @@ _thread = threading.local()
 
 
 class _NeedsCpu(Exception):
-    """A decomposition came to an op that is missing too: one CPU fallback for the whole is cheaper."""
+    """Abandons a decomposition that needs another missing op: one CPU fallback is cheaper."""
 
 
 def apply(edits: Edits) -> None:
@@ -40,7 +43,7 @@ def apply(edits: Edits) -> None:
     on_cpu = registered("CPU")
     missing = set(on_cpu).difference(*(registered(key.name) for key in kernels.RUN_ON_MPS))
     missing.update(name for name in on_cpu if kernels.is_ours(name) and kernels.is_missing(name))
-    missing.update(out for op, out in _GENERIC_IN_NAME_ONLY.items() if op in missing)
+    missing.update(out for op, out in _MISSING_WITH_THEIR_OP.items() if op in missing)
     others = _OtherPackages(edits)
     for name in sorted(missing):
         if name.startswith("aten::"):
@@ -56,7 +59,8 @@ def probe() -> None:
     torch.testing.assert_close(torch.special.ndtri(x.to("mps")).cpu(), torch.special.ndtri(x))
 
 
-def _run(op: OpOverload, native: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run(op: OpOverload, native: Native, /, *args: Any, **kwargs: Any) -> Any:
+    """Compute a missing op from its decomposition or, failing that, on the CPU."""
     under_way = getattr(_thread, "under_way", ())
     decomposition = decompositions.find(op)
     if decomposition is not None and op not in under_way:
@@ -75,7 +79,7 @@ def _run(op: OpOverload, native: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _on_device(
-    op: OpOverload, decomposition: Any, args: operands.Args, kwargs: operands.Kwargs
+    op: OpOverload, decomposition: Function, args: operands.Args, kwargs: operands.Kwargs
 ) -> Any:
     outs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
     result = decomposition(*args, **{k: v for k, v in kwargs.items() if k not in outs})
@@ -92,7 +96,7 @@ def _on_device(
 
 
 class _OtherPackages:
-    """Ops such as torchvision's, which are registered after torch is imported."""
+    """Covers ops such as torchvision's, which are registered after torch is imported."""
 
     def __init__(self, edits: Edits) -> None:
         self._covered: dict[str, Edits] = {}
@@ -109,7 +113,7 @@ class _OtherPackages:
             self._covered[name] = self._nested()
             kernels.intercept(self._covered[name], name, _run)
 
-    def looked_up(self, lookup: Any, namespace: Any, name: str, /) -> Any:
+    def looked_up(self, lookup: Callable[[Any, str], Any], namespace: Any, name: str, /) -> Any:
         """Cover all of a C++ extension's ops when one is looked up: its backward ops never are."""
         packet = lookup(namespace, name)
         if namespace.name not in _TORCHS_OWN:
@@ -120,9 +124,9 @@ class _OtherPackages:
         return packet
 
     def registered(
-        self, impl: Any, library: Any, /, op_name: Any, *args: Any, **kwargs: Any
+        self, impl: Function, library: Any, /, op_name: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Cover an op that is registered from Python, after making way in case it serves MPS."""
+        """Cover an op that is registered from Python, unless the new kernel serves MPS."""
         if library.ns in _TORCHS_OWN or not isinstance(op_name, (str, OpOverload)):
             return impl(library, op_name, *args, **kwargs)
         short = op_name if isinstance(op_name, str) else op_name.name()

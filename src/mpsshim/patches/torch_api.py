@@ -46,7 +46,7 @@ def _to_mps_type(t: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _any_generator(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Draw where the generator lives, so that its stream is the one that a CPU run would see."""
+    """Draw on the CPU when given a CPU generator, so that the values are those of a CPU run."""
     if "generator" not in kwargs:
         return function(*args, **kwargs)
     try:
@@ -69,7 +69,7 @@ def _any_generator(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _autocast(
     init: Callable[..., None], context: Any, /, device_type: str, *args: Any, **kwargs: Any
 ) -> None:
-    """torch 2.4 has no mixed precision on MPS: become a context that changes nothing."""
+    """Make `autocast("mps")` change nothing: torch 2.4 has no mixed precision on MPS."""
     if device_type != "mps":
         return init(context, device_type, *args, **kwargs)
     if args[1] if len(args) > 1 else kwargs.get("enabled", True):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable
@@ -18,17 +19,21 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+# Takes the original, and then the original's own arguments.
+Wrapper = Callable[Concatenate[Callable[Parameters, Result], Parameters], Result]
 
 # Handles are reused, so that a name imported from a patched module works after a disable and enable.
 _handles: dict[tuple[int, str], Handle] = {}
-_adopted: dict[int, list[dict[str, Any]]] = {}  # by handle: namespaces that had the original
+# By handle, the namespaces that imported the original by name; each is kept under its id.
+_adopted: dict[int, dict[int, dict[str, Any]]] = {}
+_layer_numbers = itertools.count()
 
 
 class Edits:
     """Makes a patch's changes, and keeps what undoes them.
 
     `forced` is true when the patch is `on` rather than `auto`: version gates do not apply then.
-    `late` is true when the target was imported first, so other modules may hold its originals.
+    `late` is true when other code has run since the target was imported, and may hold its originals.
     """
 
     def __init__(self, name: str, forced: bool = False, late: bool = False, rank: int = 0) -> None:
@@ -42,9 +47,12 @@ class Edits:
         self._undo.append(action)
 
     def undo(self) -> None:
+        """Undo every edit, the last first. An action that raises does not stop the others."""
         self._open = False
-        while self._undo:
-            self._undo.pop()()
+        actions, self._undo = self._undo, []
+        with contextlib.ExitStack() as stack:
+            for action in actions:
+                stack.callback(action)
 
     def nested(self, name: str) -> "Edits":
         """Edits that can be undone by themselves, and are undone with these at the latest."""
@@ -87,12 +95,7 @@ class Edits:
         self.on_undo(functools.partial(table.pop, key, None))
         table[key] = value
 
-    def wrap(
-        self,
-        owner: Any,
-        name: str,
-        wrapper: Callable[Concatenate[Callable[Parameters, Result], Parameters], Result],
-    ) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper[Parameters, Result]) -> None:
         """Send calls of `owner.name` through `wrapper(original, *args, **kwargs)`.
 
         A method's `self` is the first of `args`. Re-exports of a library's function are rebound.
@@ -104,21 +107,29 @@ class Edits:
         else:
             handle = wrapt.wrap_object(owner, name, _handle_for, (known, owner, name))  # type: ignore[arg-type]
         _handles[key] = handle
-        self.on_undo(functools.partial(_unwrap, owner, name, handle, self.name))
-        proxies.add_layer(handle, proxies.Layer(self.rank, self.name, wrapper))
+        layer = f"{self.name} {next(_layer_numbers):012}"  # a second wrapper goes round the first
+        self.on_undo(functools.partial(_unwrap, owner, name, handle, layer))
+        proxies.add_layer(handle, proxies.Layer(self.rank, layer, wrapper))
         if isinstance(owner, types.ModuleType):
-            if self.late and handle is not known:
-                _adopted[id(handle)] = [
-                    names for names in self._importers if names.get(name) is handle.__wrapped__
-                ]
-            _rebind(owner, name, handle, handle.__wrapped__, handle)
+            original = handle.__wrapped__
+            if self.late and id(original) in self._imported_ids:
+                _adopted.setdefault(id(handle), {}).update(
+                    {id(names): names for names in self._importers if names.get(name) is original}
+                )
+            _rebind(owner, name, handle, original, handle)
 
     @functools.cached_property
     def _importers(self) -> list[dict[str, Any]]:
         """Modules that may have done `from library import name` before the patch came."""
         return [vars(module) for name, module in _modules() if name.partition(".")[0] != "torch"]
 
-    def wrap_if_present(self, owner: Any, name: str, wrapper: proxies.Function) -> None:
+    @functools.cached_property
+    def _imported_ids(self) -> frozenset[int]:
+        """The objects that those modules hold, which spares a search for most functions."""
+        values = itertools.chain.from_iterable(map(dict.values, self._importers))
+        return frozenset(map(id, values))
+
+    def wrap_if_present(self, owner: Any, name: str, wrapper: Wrapper[Parameters, Result]) -> None:
         """Wrap what only some releases have. `owner` may be None."""
         if hasattr(owner, name):
             self.wrap(owner, name, wrapper)
@@ -155,8 +166,8 @@ def _unwrap(owner: Any, name: str, handle: Handle, layer: str) -> None:
 
 
 def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: Any) -> None:
-    """Point the other names of a function at `new`."""
-    namespaces = list(_adopted.get(id(handle), ()))
+    """Point a function's re-exports, and names imported from its module, at `new`."""
+    namespaces = list(_adopted.get(id(handle), {}).values())
     package = owner.__name__.partition(".")[0]
     if package != "torch":
         namespaces += [vars(m) for n, m in _modules() if n.partition(".")[0] == package]

@@ -1,4 +1,4 @@
-"""Put Python in front of an op's MPS kernel. It sees backward, TorchScript and C++ callers too."""
+"""Intercept an op's MPS kernel in Python, for backward, TorchScript and C++ callers too."""
 
 import contextlib
 import functools
@@ -13,7 +13,8 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, quirks
 from mpsshim.pytorch.internals import Key, OpOverload, schema_of
 
-Handler = Callable[..., Any]  # called as handler(op, native, *args, **kwargs)
+Native = Function | None  # the kernel that would have run; None if MPS has none
+Handler = Function  # called as handler(op, native, *args, **kwargs)
 
 _EXPLICIT = (Key.CompositeExplicitAutogradNonFunctional, Key.CompositeExplicitAutograd)
 RUN_ON_MPS = (Key.MPS, Key.CompositeImplicitAutograd, *_EXPLICIT)  # a kernel on any of these
@@ -47,14 +48,14 @@ def intercept(
     above_autograd: bool = False,
     backend: str = "MPS",
 ) -> None:
-    """Handle an overload's MPS calls. Handlers of a higher rank come first.
+    """Handle an overload's MPS calls. Handlers of a higher rank come first, then later patches.
 
     A composite op is taken above autograd, so its handler must be differentiable. `above_autograd`
     asks for that even where MPS has a kernel for the composite.
     """
     internals.require("Python kernels")
     site = _sites.setdefault((name, backend), _Site(name, backend))
-    entry = _Entry(rank, above_autograd, handler)
+    entry = _Entry((rank, edits.rank), above_autograd, handler)
     edits.on_undo(functools.partial(site.remove, entry))
     site.add(entry)
 
@@ -91,7 +92,7 @@ def is_missing(name: str) -> bool:
 
 
 class _Entry(NamedTuple):
-    rank: int
+    rank: tuple[int, int]  # the handler's own, and then its patch's
     above_autograd: bool
     handler: Handler
 
@@ -177,7 +178,10 @@ class _Site:
 
 @contextlib.contextmanager
 def _override_warning_hidden() -> Iterator[None]:
-    """Hide torch's one warning of an override. Changing the filters again would make others repeat."""
+    """Hide torch's warning that a kernel is overridden, which it gives once.
+
+    The filters are changed only that once, since each change makes other warnings show again.
+    """
     global _has_overridden
     if _has_overridden and not torch.is_warn_always_enabled():
         yield
@@ -189,7 +193,7 @@ def _override_warning_hidden() -> Iterator[None]:
 
 
 def _as_declared(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Make tensors again of the numbers that C++ had wrapped and a Python kernel is given bare."""
+    """Turn numbers back into tensors where the schema has one: a Python kernel gets them unwrapped."""
     for position in _tensor_positions(name):
         if position < len(args) and isinstance(args[position], (int, float, complex)):
             like = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)

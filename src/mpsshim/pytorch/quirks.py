@@ -26,5 +26,5 @@ def pinning_is_broken() -> bool:
 
 
 def overridden_kernels_can_be_called() -> bool:
-    """From torch 2.9."""
+    """Whether a native kernel stays callable under ours, as it does from torch 2.9."""
     return hasattr(torch.library, "get_kernel")

@@ -49,7 +49,7 @@ def _entry_points() -> list[Any]:
 
 
 def _may_offer_patches(folder: str) -> bool:
-    """A text search: parsing every package's entry points would add 3% to `import torch`."""
+    """Whether a package here names our group. Parsing all entry points adds 1.5% to start-up."""
     try:
         names = os.listdir(folder or ".")
     except (OSError, TypeError):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -28,7 +29,7 @@ class _Slot:
     patch: Patch
     rank: int  # its wrappers go round those of a lower rank, whichever was applied first
     asked: Mode | None = None  # what enable() or disable() chose
-    late: bool = False
+    late: bool = False  # whether other code may have taken functions from its target
     edits: Edits | None = None
     failure: str = ""
     status: Status | None = None
@@ -100,6 +101,19 @@ def switched_off() -> list[Patch]:
     return [s.patch for s in _slots().values() if s.mode == "off" and not settings.all_off()]
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pause garbage collection: patching would set off a full pass, 1% of `import torch`."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def reconcile() -> None:
     """Bring every patch into the state that it should be in."""
     failures = []
@@ -110,6 +124,7 @@ def reconcile() -> None:
             slot.failure = f"{type(error).__name__}: {error}"
             _set(slot, Status(slot.patch.name, State.FAILED, slot.failure))
             failures.append(f"{slot.patch.name}: {slot.failure}")
+        slot.late |= import_hooks.loaded(slot.patch.target) is not None
     _report_failures(failures)
 
 
@@ -203,11 +218,12 @@ def _update(slot: _Slot) -> None:
 
 
 def _apply(slot: _Slot, code: ModuleType) -> None:
-    edits = Edits(slot.patch.name, forced=slot.mode == "on", late=slot.late, rank=slot.rank)
+    edits = Edits(slot.patch.name, forced=slot.mode == "on", rank=slot.rank)
     try:
         warning_frames.install(edits)
         if slot.patch.package != "torch":
             _follow_reloads(edits)
+        edits.late = slot.late
         code.apply(edits)
     except BaseException:
         edits.undo()
@@ -217,8 +233,8 @@ def _apply(slot: _Slot, code: ModuleType) -> None:
 
 def _undo(slot: _Slot) -> None:
     if slot.edits is not None:
-        slot.edits.undo()
-        slot.edits = None
+        edits, slot.edits = slot.edits, None
+        edits.undo()
 
 
 def _set(slot: _Slot, new: Status) -> None:

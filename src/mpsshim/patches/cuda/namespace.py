@@ -1,4 +1,4 @@
-"""The functions of `torch.cuda`, answered from MPS. torch's own calls get the truth."""
+"""The functions of `torch.cuda`, answered from MPS. Calls from torch itself reach the originals."""
 
 import collections
 import contextlib
@@ -14,6 +14,7 @@ import torch
 from mpsshim.patches.cuda import streams
 from mpsshim.patches.cuda.devices import FRAMEWORKS, caller, refuse, require_first
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, quirks
 
 _CAPABILITY = (7, 5)  # has float16 units, and is too old for code to try CUDA-only attention
@@ -43,19 +44,23 @@ def install(edits: Edits) -> None:
 
 def _share_generator(edits: Edits) -> None:
     edits.set(torch.cuda, "default_generators", (internals.mps_generator(),))
+    wrapper = functools.partial(_unless_from, {"torch"}, internals.mps_generator().initial_seed)
+    for owner in _MODULES:
+        edits.wrap_if_present(owner, "initial_seed", wrapper)
 
 
 def _unless_from(
-    callers: set[str], answer: Any, original: Any, /, *args: Any, **kwargs: Any
+    callers: set[str], answer: Function, original: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Call `answer` in place of the original, unless the call comes from one of these packages."""
     return (original if caller() in callers else answer)(*args, **kwargs)
 
 
-def _new(make: Any, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def _new(make: Function, new: Function, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     return new(cls, *args, **kwargs) if caller() == "torch" else make(*args, **kwargs)
 
 
-def _device_context(init: Any, context: Any, /, device: Any) -> None:
+def _device_context(init: Callable[[Any, Any], None], context: Any, /, device: Any) -> None:
     require_first(device)
     init(context, -1)  # a negative index makes the context do nothing
 
@@ -64,7 +69,9 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _for_device(answer: Callable[[], Any]) -> Callable[..., Any]:
+def _for_device(answer: Callable[[], Any]) -> Function:
+    """Give a function the `device` argument of its CUDA counterpart."""
+
     def checked(device: Any = None, *args: Any, **kwargs: Any) -> Any:
         require_first(device)
         return answer()
@@ -135,13 +142,13 @@ def _has_bfloat16(*args: Any, **kwargs: Any) -> bool:
     return quirks.autocast_supports_bfloat16()
 
 
-_AVAILABILITY: dict[str, Callable[..., Any]] = {
+_AVAILABILITY: dict[str, Function] = {
     "is_available": lambda: True,
     "is_initialized": lambda: True,
     "device_count": lambda: 1,
     "is_bf16_supported": _has_bfloat16,
 }
-_ANSWERS: dict[str, Callable[..., Any]] = {
+_ANSWERS: dict[str, Function] = {
     "init ipc_collect set_stream reset_accumulated_memory_stats": _nothing,
     "current_device": lambda: 0,
     "set_device": _for_device(_nothing),
@@ -149,7 +156,6 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     "synchronize": _for_device(torch.mps.synchronize),
     "manual_seed manual_seed_all": lambda seed: torch.mps.manual_seed(int(seed)),
     "seed seed_all": torch.mps.seed,
-    "initial_seed": lambda: internals.mps_generator().initial_seed(),
     "get_rng_state": _for_device(torch.mps.get_rng_state),
     "get_rng_state_all": lambda: [torch.mps.get_rng_state()],
     "set_rng_state": lambda new_state, device=None: torch.mps.set_rng_state(new_state),

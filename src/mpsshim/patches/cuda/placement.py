@@ -1,6 +1,7 @@
 """Every way to put a tensor, module, generator or checkpoint on CUDA puts it on MPS."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from mpsshim.dtypes.entry import tensor_type
 from mpsshim.ops import pinning
 from mpsshim.patches.cuda.devices import FRAMEWORKS, PATCH, caller, is_cuda, translate
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import arguments, internals, quirks, schemas
 from mpsshim.pytorch.operands import MPS
 from mpsshim.recording import events
@@ -52,7 +54,7 @@ def _translate_default_device(edits: Edits) -> None:
     edits.wrap(*internals.DEFAULT_DEVICE_CONTEXT, _to)
 
 
-def _device_keyword(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _device_keyword(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if "device" in kwargs:
         kwargs["device"] = translate(kwargs["device"])
     if kwargs.get("pin_memory") and quirks.pinning_is_broken():
@@ -60,13 +62,13 @@ def _device_keyword(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _first_argument(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _first_argument(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if args:
         args = (translate(args[0]), *args[1:])
     return _device_keyword(function, *args, **kwargs)
 
 
-def _to(method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _to(method: Function, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args:
         args = (translate(args[0]), *args[1:])
     elif "device" in kwargs:
@@ -75,17 +77,21 @@ def _to(method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _tensor_cuda(
-    _: Any, t: Tensor, /, device: Any = None, non_blocking: bool = False, **options: Any
+    _: Function, t: Tensor, /, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> Tensor:
     options.pop("async", None)
     return t.to(translate("cuda" if device is None else device), **options)
 
 
-def _module_cuda(_: Any, module: nn.Module, /, device: Any = None) -> nn.Module:
+def _module_cuda(
+    _: Callable[[nn.Module, Any], nn.Module], module: nn.Module, /, device: Any = None
+) -> nn.Module:
     return module.to(translate("cuda" if device is None else device))
 
 
-def _storage_cuda(_: Any, storage: Any, /, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _storage_cuda(
+    _: Function, storage: Any, /, device: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     translate("cuda" if device is None else device)
     return storage.mps()
 
@@ -94,7 +100,7 @@ def _is_cuda(t: Tensor) -> bool:
     return _IS_CUDA.__get__(t) or (t.is_mps and caller() not in FRAMEWORKS)
 
 
-def _set_default_tensor_type(setter: Any, /, t: Any) -> None:
+def _set_default_tensor_type(setter: Callable[[Any], None], /, t: Any) -> None:
     """Make a CUDA type set the default device. A CPU type ends that, as it does on CUDA."""
     global _type_set_the_device
     device, dtype = arguments.parse_type(t)
@@ -109,15 +115,17 @@ def _set_default_tensor_type(setter: Any, /, t: Any) -> None:
         torch.set_default_device(None)
 
 
-def _restore_location(restore: Any, /, storage: Any, location: str) -> Any:
-    """Whichever GPU a checkpoint was saved on, it is loaded onto the one that there is."""
+def _restore_location(restore: Callable[[Any, str], Any], /, storage: Any, location: str) -> Any:
+    """Load a storage onto MPS, whichever CUDA device it was saved from."""
     if not is_cuda(location):
         return restore(storage, location)
     events.record(PATCH, "moved", "a CUDA checkpoint was loaded onto mps", nbytes=storage.nbytes())
     return restore(storage, "mps")
 
 
-def _load_script(load: Any, /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load_script(
+    load: Function, /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     return load(f, translate(map_location), *args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for CUDA's streams and events. All work goes to one queue, so it is in order already.
+"""Stand-ins for CUDA's streams and events. MPS has one queue, so there is nothing to wait for.
 
 Their `__class__` is the real one, for `isinstance`.
 """

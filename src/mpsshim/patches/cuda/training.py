@@ -2,6 +2,7 @@
 
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from mpsshim.patches.cuda.devices import FRAMEWORKS, PATCH, caller, is_cuda, refuse, require_first
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, quirks
 from mpsshim.pytorch.operands import MPS
 from mpsshim.recording import events
@@ -36,17 +38,19 @@ def install(edits: Edits) -> None:
     edits.when_imported("torch.utils.cpp_extension", lambda module: _no_extensions(edits, module))
 
 
-def _autocast(init: Any, context: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
+def _autocast(
+    init: Callable[..., None], context: Any, /, device_type: str, *args: Any, **kwargs: Any
+) -> None:
     init(context, "mps" if is_cuda(device_type) else device_type, *args, **kwargs)
 
 
-def _device_type_keyword(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _device_type_keyword(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if is_cuda(kwargs.get("device_type")):
         kwargs["device_type"] = "mps"
     return function(*args, **kwargs)
 
 
-def _autocast_state(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _autocast_state(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     device = args[0] if args else kwargs.get("device_type", "cuda")
     if is_cuda(device) and caller() not in FRAMEWORKS:
         return function("mps")
@@ -54,15 +58,21 @@ def _autocast_state(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _grad_scaler(
-    init: Any, scaler: Any, /, device: Any = "cuda", *args: Any, **kwargs: Any
+    init: Callable[..., None], scaler: Any, /, device: Any = "cuda", *args: Any, **kwargs: Any
 ) -> None:
     init(scaler, "mps" if is_cuda(device) else device, *args, **kwargs)
 
 
 def _data_parallel_init(
-    init: Any, wrapper: Any, /, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any
+    init: Callable[..., None],
+    wrapper: Any,
+    /,
+    module: nn.Module,
+    device_ids: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
-    """Without CUDA, DataParallel only calls its module. With one GPU it also moves things there."""
+    """Move the module to the GPU, as DataParallel does on a machine with one CUDA device."""
     for device in device_ids or ():
         require_first(device)
     init(wrapper, module, None, *args, **kwargs)
@@ -71,14 +81,14 @@ def _data_parallel_init(
     wrapper.dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
 
 
-def _data_parallel_forward(_: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _data_parallel_forward(_: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     if any(p.is_mps for p in wrapper.parameters()):
         args, kwargs = operands.map_tensors(lambda t: t.to(MPS), (args, kwargs))
     return wrapper.module(*args, **kwargs)
 
 
 def _data_parallel(
-    _: Any,
+    _: Function,
     /,
     module: nn.Module,
     inputs: Any,
@@ -92,8 +102,10 @@ def _data_parallel(
     return nn.DataParallel(module, device_ids)(*inputs, **(module_kwargs or {}))
 
 
-def _optimizer(init: Any, optimizer: Any, /, params: Any, *args: Any, **kwargs: Any) -> None:
-    """MPS has fused kernels for some optimizers and releases only; the plain ones do the same sums."""
+def _optimizer(
+    init: Callable[..., None], optimizer: Any, /, params: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Drop `fused` and `capturable`: MPS has them for some optimizers and releases only."""
     if any(map(kwargs.get, _CUDA_OPTIONS)) and not isinstance(params, torch.Tensor):
         params = [
             {**p, "params": _listed(p["params"])} if isinstance(p, dict) else p for p in params
@@ -104,8 +116,10 @@ def _optimizer(init: Any, optimizer: Any, /, params: Any, *args: Any, **kwargs: 
     init(optimizer, params, *args, **kwargs)
 
 
-def _load_optimizer_state(load: Any, optimizer: Any, /, state_dict: Any) -> None:
-    """A checkpoint from CUDA carries those options too."""
+def _load_optimizer_state(
+    load: Callable[[Any, Any], None], optimizer: Any, /, state_dict: Any
+) -> None:
+    """Clear `fused` and `capturable` in a state that was saved on CUDA."""
     if any(t.is_mps for t in operands.tensors(optimizer.param_groups)):
         groups = [
             {**group, **{key: False for key in _CUDA_OPTIONS if group.get(key)}}
@@ -119,7 +133,7 @@ def _listed(params: Any) -> Any:
     return params if isinstance(params, (torch.Tensor, set)) else list(params)
 
 
-def _init_process_group(init: Any, /, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _init_process_group(init: Function, /, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     if "nccl" in str(backend).lower():
         refuse("NCCL needs NVIDIA GPUs; run one process, or use backend='gloo' with CPU tensors")
     return init(backend, *args, **kwargs)
@@ -130,7 +144,7 @@ def _no_extensions(edits: Edits, module: types.ModuleType) -> None:
         edits.wrap(module, name, _extension)
 
 
-def _extension(build: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _extension(build: Function, /, *args: Any, **kwargs: Any) -> Any:
     name, second = build.__name__, args[1] if len(args) > 1 else kwargs.get("sources", ())
     if name == "load_inline":
         needs_cuda = kwargs.get("cuda_sources") or (len(args) > 2 and args[2])

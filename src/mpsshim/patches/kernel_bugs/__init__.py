@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mpsshim.dtypes.entry import methods
 from mpsshim.ops import pooling, workarounds
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import non_blocking
 from mpsshim.patching.edits import Edits
-from mpsshim.pytorch import mapping, operands
+from mpsshim.pytorch import internals, mapping, operands
 
 _GITHUB = "https://github.com/pytorch/pytorch"
 
@@ -124,7 +123,7 @@ NON_BLOCKING = Workaround(
 
 def apply(edits: Edits) -> None:
     workarounds.install(edits, ROWS)
-    methods.adjust_copies(edits, non_blocking.make_blocking)
+    internals.optional(edits, "conversions", non_blocking.install)
 
 
 def probe() -> None:

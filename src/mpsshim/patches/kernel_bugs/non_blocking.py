@@ -5,12 +5,17 @@ The wrappers in `dtypes/entry/methods.py` call this: a second wrapper on `Tensor
 
 from torch import Tensor
 
-from mpsshim.dtypes.entry.methods import CopyMethod
+from mpsshim.dtypes.entry.methods import CopyMethod, adjust_copies
+from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import arguments, operands
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import events
 
 FAULT = "a non-blocking copy from the CPU reads freed memory"
+
+
+def install(edits: Edits) -> None:
+    adjust_copies(edits, make_blocking)
 
 
 def make_blocking(method: CopyMethod, t: Tensor, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:

@@ -17,13 +17,13 @@ from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_limits import convolutions, derivatives
 from mpsshim.patches.kernel_limits.convolutions import MAX_OUTPUT_SIDE, Convolution
 from mpsshim.patching.edits import Edits
-from mpsshim.pytorch import quirks
+from mpsshim.pytorch import internals, quirks
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues"
 _CONVOLUTIONS = "convolution _convolution convolution_backward"
 
 
-def _opposed(call: Call) -> bool:
+def _one_side_grows_one_shrinks(call: Call) -> bool:
     changes = [out - n for n, out in pooling.sides(call.named)]
     return min(changes) < 0 < max(changes)
 
@@ -31,7 +31,9 @@ def _opposed(call: Call) -> bool:
 def _uneven(call: Call) -> bool:
     sides = pooling.sides(call.named)
     valid = call.named["self"].dim() in (3, 4) and all(n > 0 and out > 0 for n, out in sides)
-    return valid and (_opposed(call) or any(n % out and out % n for n, out in sides))
+    return valid and (
+        _one_side_grows_one_shrinks(call) or any(n % out and out % n for n, out in sides)
+    )
 
 
 def _pool(call: Call) -> Any:
@@ -97,7 +99,7 @@ ROWS = (
     Workaround(
         "adaptive max pooling where one side grows and one shrinks",
         ops="adaptive_max_pool2d adaptive_max_pool2d_backward",
-        when=_opposed,
+        when=_one_side_grows_one_shrinks,
         torch="<2.16",
     ),
     dataclasses.replace(_LARGE_OUTPUT, torch="!=2.5.*", macos_below=(15, 1)),
@@ -125,7 +127,7 @@ ROWS = (
         "border or bicubic grid_sample",
         ops="grid_sampler_2d",
         when=_border_or_bicubic,
-        remedy=_decomposed,
+        remedy=_decomposed if internals.has("decompositions") else None,
         torch="<2.11",
     ),
     Workaround(
@@ -155,7 +157,14 @@ ROWS = (
 
 def apply(edits: Edits) -> None:
     workarounds.install(edits, ROWS)
-    edits.optional("forward-mode and second derivatives", derivatives.install)
+    internals.optional(edits, "Python kernels", derivatives.install)
+    internals.optional(edits, "conversions")
+    if internals.has("conversions"):
+        _claim_small_dtypes(edits)
+
+
+def _claim_small_dtypes(edits: Edits) -> None:
+    """Handle float8 and, on a macOS that lacks it, bfloat16."""
     policy.claim(edits, (v for k, v in vars(torch).items() if k.startswith("float8_")))
     if not quirks.mps_has_bfloat16():
         policy.claim(edits, [torch.bfloat16])

@@ -38,6 +38,7 @@ class Convolution:
         )
 
     def reach(self, d: int) -> int:
+        """The extent of the dilated filter along one spatial dimension."""
         return self.dilation[d] * (self.weight.size(d + 2) - 1) + 1
 
     def output_size(self) -> list[int]:
@@ -79,7 +80,7 @@ def backward(named: dict[str, Any]) -> tuple[Tensor | None, ...]:
 
 
 def _rewritten(c: Convolution) -> Tensor:
-    """One step of simplification. A part that is still refused comes back here by itself."""
+    """Split or rewrite a convolution once. The kernel sends any part that is still too large back."""
     if c.transposed:
         return _as_ordinary(c)
     size = c.output_size()
