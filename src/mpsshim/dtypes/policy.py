@@ -138,6 +138,11 @@ def from_hosted_data(function: Function, data: Hosted, args: Args, kwargs: Kwarg
     return hosting.from_hosted_data(function, data, args, kwargs)
 
 
+def from_hosted_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Make a sparse tensor of hosted values, which stay exact in any mode."""
+    return hosting.from_hosted_values(function, args, kwargs)
+
+
 def ready_to_copy(source: Tensor, target: Tensor) -> Tensor | None:
     """The source in a form that can be copied into the target; None if it is fine as it is."""
     if source.is_mps and target.is_cpu:

@@ -12,6 +12,7 @@ from torch.overrides import has_torch_function_unary
 from mpsshim.dtypes import policy
 from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
 from mpsshim.dtypes.policy import CLAIMED
+from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import schemas, signatures
@@ -27,7 +28,9 @@ _PYTHON_DTYPES: dict[Any, torch.dtype] = {float: torch.float64, complex: torch.c
 
 def install(edits: Edits) -> None:
     for owner, name in schemas.taking("dtype"):
-        if name not in NOT_SUBSTITUTED:
+        if name.startswith("sparse_") and name.endswith("_tensor"):
+            edits.wrap(owner, name, _call_with_any_values)
+        elif name not in NOT_SUBSTITUTED:
             takes_data = owner is torch and name in _FROM_DATA
             edits.wrap(owner, name, _call_with_any_data if takes_data else _call_with_any_dtype)
 
@@ -37,6 +40,13 @@ def _call_with_any_data(function: Function, /, *args: Any, **kwargs: Any) -> Any
     data = args[0] if args else _data_argument(function.__name__, args, kwargs)
     if is_hosted(data):
         return policy.from_hosted_data(function, data, args, kwargs)
+    return _call_with_any_dtype(function, *args, **kwargs)
+
+
+def _call_with_any_values(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Nor do `sparse_coo_tensor` and its kin consult that of their values."""
+    if any(is_hosted(t) and t.dtype in DOUBLES for t in tensors((args, kwargs))):
+        return policy.from_hosted_values(function, args, kwargs)
     return _call_with_any_dtype(function, *args, **kwargs)
 
 

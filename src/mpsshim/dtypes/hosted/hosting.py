@@ -53,3 +53,10 @@ def from_hosted_data(function: Function, data: Hosted, args: Args, kwargs: Kwarg
         if device.type == "mps":
             return placement.settle(result)
         return result.to(device, copy=operands.share_memory(result, data))
+
+
+def from_hosted_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`sparse_coo_tensor` and its kin, whose indices may be on the device."""
+    on_mps = torch.device(kwargs.get("device") or MPS).type == "mps"
+    with without_subclasses():
+        return placement.run_on_cpu(function, args, {**kwargs, "device": CPU}, hosts_result=on_mps)
