@@ -58,6 +58,10 @@ def page():
 A patch's variable takes `auto` (where MPS is available and the version needs it), `on` (regardless)
 or `off`. With `on`, `kernel_limits` and `kernel_bugs` apply every row below, whatever its versions.
 
+The patches that keep float64 exact choose for `MPSSHIM_FLOAT64=auto`, the default; `narrow` and
+`exact` overrule them. `torch_float64` and `neuralprocesses` choose for the calls that they name, and
+the others for the whole process, from the import on. The report names the patch that chose.
+
 ## Other variables
 
 {variables}

@@ -13,6 +13,9 @@ for name in [name for name in os.environ if name.startswith("MPSSHIM")]:
     del os.environ[name]
 os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
 os.environ.update(OMP_NUM_THREADS="1", MPSSHIM_LOG="quiet")
+# Once one test had imported such a library, it would choose exact float64 for all the later ones.
+for name in ("BOTORCH", "GPYTORCH", "MACE", "POT", "TORCHDIFFEQ"):
+    os.environ[f"MPSSHIM_{name}"] = "off"
 if sys.platform != "darwin":
     os.environ["MPSSHIM_SIMULATE"] = "1"
 
@@ -46,6 +49,7 @@ def fresh_start():
     yield
     torch.set_default_dtype(torch.float32)
     torch.set_default_device(None)
+    os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)  # importing MACE sets it
     mpsshim.disable()
 
 

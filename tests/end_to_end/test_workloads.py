@@ -47,6 +47,7 @@ WORKLOADS = {
     "lightning": ("lightning", FLOAT64, "narrow_float64", {"first": 1e-4, "mse": 5e-3, "r2": 1e-2}),
     "torchdiffeq": ("torchdiffeq", FLOAT64, "narrow_float64", {"last": 1e-4, "matrix_error": 1e-3}),
 }
+OTHER_MODE = {"cell2location": "exact", "nflows": "exact", "deepsensor": "narrow"}
 each = pytest.mark.parametrize(
     "name",
     [
@@ -92,6 +93,17 @@ def test_with_the_defaults(train, name, tmp_path):
     path = tmp_path / "report.json"
     assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_REPORT=path)
     assert name != "cell2location" or "detection_mean_hyp_prior_beta" in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        pytest.param(name, mode, marks=[needs(WORKLOADS[name][0]), pytest.mark.xdist_group(name)])
+        for name, mode in OTHER_MODE.items()
+    ],
+)
+def test_in_the_float64_mode_that_the_defaults_do_not_choose(train, name, mode):
+    assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_FLOAT64=mode)
 
 
 @each

@@ -30,6 +30,19 @@ def test_log_prob_matches_the_cpu(cls, place):
     assert recorded()[0].names == ["_log_z"] and "_log_z" not in distribution.state_dict()
 
 
+@pytest.mark.parametrize("place", [moved, built_there])
+@pytest.mark.parametrize("cls", CLASSES)
+def test_under_exact_the_buffer_and_the_result_have_the_dtypes_of_the_cpu(cls, place):
+    mpsshim.enable("nflows")
+    x, context = torch.randn(3, 2), torch.randn(3, 4)
+    with mpsshim.float64("exact"):
+        distribution = place(cls)
+    assert distribution._log_z.is_mps and distribution._log_z.item() == cls([2])._log_z.item()
+    actual = distribution.log_prob(x.to("mps"), context.to("mps"))
+    assert actual.is_mps
+    torch.testing.assert_close(actual.cpu(), cls([2]).log_prob(x, context))
+
+
 @pytest.mark.parametrize("cls", CLASSES)
 def test_the_cpu_keeps_float64(cls):
     mpsshim.enable("nflows")

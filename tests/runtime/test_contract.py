@@ -187,6 +187,8 @@ def after_enabling(patches):
     for patch in patches:
         importlib.import_module(patch.target)
         mpsshim.enable(patch.name)
+    with mpsshim.float64("exact"):
+        pass  # its wrappers outlive the patch that chose it, since hosted tensors do
     assert {mpsshim.status()[patch.name].state for patch in patches} == {"applied"}
     return changes(), outcomes()
 

@@ -15,6 +15,11 @@ def _library(name: str, summary: str, target: str, tested: str, **fields: Any) -
     return Patch(name, summary, code, target=target, tested=tested, **fields)
 
 
+def _needs_float64(name: str, title: str, target: str, tested: str, **fields: Any) -> Patch:
+    summary = f"a program that imports {title} keeps float64 exact"
+    return _library(name, summary, target, tested, **fields)
+
+
 # Later patches wrap earlier ones, and the hints take the first that matches an error.
 BUILT_IN = (
     _patch(
@@ -39,6 +44,7 @@ BUILT_IN = (
         "corners of torch's Python API that assume CPU or CUDA work on MPS",
         errors=mps_errors.TORCH_API,
     ),
+    _patch("torch_float64", "VonMises and WeightedRandomSampler get the float64 that they rely on"),
     _patch("grad_scaler", "GradScaler works on MPS", versions="<2.8"),
     _library(
         "nflows",
@@ -48,7 +54,7 @@ BUILT_IN = (
     ),
     _library(
         "neuralprocesses",
-        "loglik, elbo and predict default to float32 on MPS",
+        "loglik, elbo and predict keep float64 exact; under narrow they use float32",
         target="neuralprocesses",
         tested="==0.2.*",
     ),
@@ -59,6 +65,17 @@ BUILT_IN = (
         tested="==0.4.*",
         errors=r"No GPU available: torch\.cuda",
     ),
+    _library(
+        "kornia",
+        "under exact, its SVDs and solves of float64 stay float64",
+        target="kornia",
+        tested="==0.9.*",
+    ),
+    _needs_float64("botorch", "BoTorch", target="botorch", tested="==0.18.*"),
+    _needs_float64("gpytorch", "GPyTorch", target="gpytorch", tested="==1.15.*"),
+    _needs_float64("mace", "MACE", target="mace", tested="==0.3.*", distribution="mace-torch"),
+    _needs_float64("pot", "POT", target="ot", tested="==0.9.*", distribution="POT"),
+    _needs_float64("torchdiffeq", "torchdiffeq", target="torchdiffeq", tested="==0.2.*"),
     _patch(
         "device_align",
         "operands on different devices are brought together",

@@ -1,7 +1,12 @@
-"""`loglik`, `elbo` and `predict` compute in float32 when the data is on MPS.
+"""`loglik`, `elbo` and `predict` get the float64 that they ask for, or under `narrow` use float32.
 
-Without it: they cast to float64 and fail (neuralprocesses 0.2), and lab's jitter of 1e-12, which is
-none in float32, lets Cholesky fail. Reported in https://github.com/wesselb/neuralprocesses/issues/28.
+Without it: they cast to float64 and fail (neuralprocesses 0.2). Reported in
+https://github.com/wesselb/neuralprocesses/issues/28. Only the likelihood is float64; the network
+stays on the GPU.
+
+float32 is no substitute. A ConvGNP whose held-out log-likelihood is 1.74 to 2.15 on the CPU, over
+five seeds, gives -1.86 to 3,917,959. lab's jitter of 1e-12 is none in float32, so a float32
+Cholesky that fails is retried with more.
 """
 
 import contextvars
@@ -12,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes import policy
+from mpsshim.dtypes import modes, policy
+from mpsshim.dtypes.entry.install import serve_exact
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import operands
 from mpsshim.recording import events
@@ -23,9 +29,10 @@ _in_objective = contextvars.ContextVar("in_objective", default=False)
 
 
 def apply(edits: Edits) -> None:
+    serve_exact(edits)
     for name in ("loglik", "elbo", "predict"):
         # The package's attribute of the same name is the function, not this module.
-        edits.wrap(sys.modules[f"neuralprocesses.model.{name}"], name, _in_float32)
+        edits.wrap(sys.modules[f"neuralprocesses.model.{name}"], name, _objective)
     edits.wrap(sys.modules["lab.linear_algebra"], "_cholesky", _cholesky)
 
 
@@ -39,18 +46,20 @@ def probe() -> None:
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=1e-3)
 
 
-def _in_float32(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (_in_objective.get() and kwargs.get("dtype_lik")) or not _is_on_mps(args):
+def _objective(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_on_mps(args):
         return function(*args, **kwargs)
-    if not kwargs.get("dtype_lik"):
-        kwargs["dtype_lik"] = policy.dtype_on_mps(torch.float64)
-        what = f"{function.__name__} used float32 instead of float64"
-        events.record(_PATCH, "narrowed", what, origin="requested")
-    token = _in_objective.set(True)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _in_objective.reset(token)
+    with modes.exact_for(_PATCH):
+        available = policy.dtype_on_mps(torch.float64)
+        if available is not torch.float64 and not kwargs.get("dtype_lik"):
+            kwargs["dtype_lik"] = available
+            what = f"{function.__name__} used float32 instead of float64"
+            events.record(_PATCH, "narrowed", what, origin="requested")
+        token = _in_objective.set(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _in_objective.reset(token)
 
 
 def _is_on_mps(args: operands.Args) -> bool:
@@ -62,8 +71,9 @@ def _is_on_mps(args: operands.Args) -> bool:
 
 
 def _cholesky(cholesky: Any, a: Any, /) -> Any:
-    """Give each matrix of a batch the least jitter that lets it factorise."""
-    if not (_in_objective.get() and isinstance(a, Tensor) and a.is_mps):
+    """Give each float32 matrix of a batch the least jitter that lets it factorise."""
+    is_ours = _in_objective.get() and isinstance(a, Tensor) and a.is_mps
+    if not is_ours or a.dtype is torch.float64:
         return cholesky(a)
     try:
         return cholesky(a)
