@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from _mpsshim_env import switch
+from _mpsshim_env import switch, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +39,10 @@ def _after_torch() -> None:
         # So that `from mpsshim.simulator import fault` leaves the shim off.
         sys.modules.setdefault("mpsshim.simulator", mpsshim_simulator)
     if _shim_wanted:
-        import mpsshim  # noqa: F401
+        try:
+            import mpsshim  # noqa: F401
+        except ImportError as error:  # a dependency is absent or too old; the program needs none
+            warn(f"the shim is off, because it cannot be imported: {error}")
 
 
 class _Finder:

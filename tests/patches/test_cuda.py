@@ -202,3 +202,9 @@ def test_frameworks_are_not_fooled():
     """
     words = run(code, **only("cuda")).stdout.split()
     assert words == ["True", "False", "MPSAccelerator", "mps:0", "mps:0"]
+
+
+def test_a_packed_sequence_is_on_cuda_when_its_data_is():
+    mpsshim.enable("cuda")
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 1)])
+    assert packed.cuda().is_cuda and not packed.is_cuda

@@ -206,3 +206,34 @@ def test_it_changes_nothing_else():
     with pytest.raises(TypeError, match="unsupported operand"):
         mps(1.0) + "text"
     assert recorded() == []
+
+
+@pytest.mark.parametrize("option", ["fused", "foreach"])
+def test_an_optimizer_whose_state_was_left_behind(option):
+    def fit(second_device):
+        layer = module(nn.Linear, 2, 2).to(second_device)
+        optimizer = torch.optim.Adam(layer.parameters(), 0.1, **{option: True})
+        for _ in range(2):
+            optimizer.zero_grad()
+            layer(ramp(2).to(layer.weight.device)).square().sum().backward()
+            optimizer.step()
+            layer.cpu()
+        return layer.weight
+
+    with pytest.raises(RuntimeError, match="same device"):
+        fit("mps")
+    mpsshim.enable("device_align")
+    same(fit("mps"), fit("cpu"))
+
+
+def test_a_fused_op_with_operands_on_two_devices():
+    def step(device):
+        weight, velocity = torch.ones(2, device=device), torch.ones(2)
+        options = {"dampening": 0, "nesterov": False, "maximize": False, "is_first_step": False}
+        torch._fused_sgd_(
+            [weight], [ramp(2)], [velocity], weight_decay=0, momentum=0.5, lr=0.1, **options
+        )
+        return weight, velocity
+
+    mpsshim.enable("device_align")
+    same(step("mps"), step("cpu"))

@@ -69,6 +69,7 @@ def test_the_reproduction_stands_alone(columns, tmp_path, monkeypatch):
 def test_the_first_nan_is_explained(compute, verdict):
     mpsshim.enable("verify")
     (compute() + 1).sqrt()
+    mps(-1.0).sqrt()
     (event,) = recorded()
     assert "into NaN" in event.what and re.search(verdict, event.what)
     assert event.advice.startswith("keep float64 with MPSSHIM_FLOAT64=exact") == ("lost" in verdict)

@@ -9,13 +9,13 @@ from mpsshim.pytorch import internals, subclasses  # noqa: F401 - it looks up fu
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.installation,  # one release is enough
     pytest.mark.simulator,  # a Mac's GPU does not survive a fork
     pytest.mark.xdist_group("internals"),
 ]
 
 # torch's own Python code does not need these, so they can be deleted for good.
 DELETED = (
-    "_C._autograd._get_sequence_nr",
     "_utils._rebuild_tensor_v3",
     "_C._functorch.is_functorch_wrapped_tensor",
 )

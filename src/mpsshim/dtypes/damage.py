@@ -17,13 +17,13 @@ from mpsshim.recording import callsites
 
 EXACT_INTEGERS = 2**24  # float32 has every whole number up to here
 _LARGEST_ID = 2.0**63  # floats above this are all whole, and no ids or timestamps
-_AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
-_warned: set[tuple[callsites.Site, callsites.Site]] = set()
+AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
+_warned: set[object] = set()  # the calls that have been warned of
 
 
 def checked_cast(t: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
     """`t.to(dtype)`, with a PrecisionWarning if values are damaged."""
-    if t.dtype not in _AT_RISK or not has_values(t) or internals.is_tracing():
+    if t.dtype not in AT_RISK or not has_values(t) or internals.is_tracing():
         return plain_to(t, dtype)
     if internals.is_observed() or t.requires_grad or type(t) is not Tensor:
         with without_dispatch_modes(), without_torch_function(), torch.no_grad():
@@ -38,10 +38,12 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
     if cast is not None:
         return cast
     cast = plain_to(t, dtype)
-    if t.numel() == 0 or (not (t.is_floating_point() or cast.is_complex()) and _is_small(cast)):
+    if t.numel() == 0 or (not (t.is_floating_point() or cast.is_complex()) and is_small(cast)):
         return cast
     sites, strict = callsites.locate(), settings.strict("precision")
-    if (strict or sites not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
+    frame = callsites.frames()[0]
+    call = (sites, frame and (frame.f_code, frame.f_lasti))  # a line may hold several
+    if (strict or call not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
         (file, line), user = sites
         called = f" (called from {user[0]}:{user[1]})" if user != sites[0] else ""
         message = (
@@ -51,8 +53,8 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
         )
         if strict:
             raise StrictError(f"MPSSHIM_STRICT=precision: {message}")
-        warning_frames.warn_at(callsites.frames()[0], message, PrecisionWarning)
-        _warned.add(sites)
+        warning_frames.warn_at(frame, message, PrecisionWarning)
+        _warned.add(call)
     return cast
 
 
@@ -70,7 +72,7 @@ def _cast_if_harmless(t: Tensor) -> Tensor | None:
     except (FloatingPointError, BufferError, RuntimeError, TypeError):
         return None
     cast = torch.from_numpy(array)
-    return cast if numpy.vdot(array, array) < EXACT_INTEGERS**2 or _is_small(cast) else None
+    return cast if numpy.vdot(array, array) < EXACT_INTEGERS**2 or is_small(cast) else None
 
 
 @functools.cache
@@ -80,7 +82,8 @@ def _numpy() -> Any:
     return numpy if numpy and versions.matches(numpy.__version__, ">=1.24") else None
 
 
-def _is_small(cast: Tensor) -> bool:
+def is_small(cast: Tensor) -> bool:
+    """Whether float32 has every whole number in the range of these values."""
     low, high = torch.aminmax(cast)
     return low.item() > -EXACT_INTEGERS and high.item() < EXACT_INTEGERS
 

@@ -4,21 +4,24 @@ float64 becomes float32, complex128 becomes complex64, and the small floats are 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpsshim.dtypes import notice
-from mpsshim.dtypes.damage import checked_cast
+from mpsshim.dtypes.damage import checked_cast, is_small
 from mpsshim.dtypes.request import DOUBLES, Request, double_of
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch import internals, operands, signatures
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 from mpsshim.recording import events
 
 _NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+on_first_narrowing: dict[str, Callable[[], None]] = {}  # each removes itself when it is called
 
 
 def stand_in(dtype: torch.dtype) -> torch.dtype:
@@ -45,13 +48,17 @@ def to_mps(t: Tensor, request: Request, **options: Any) -> Tensor:
 def call(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
     """Make a call whose `dtype` argument, given or implied, is one that MPS lacks."""
     asked, instead = request.dtype, stand_in(request.dtype)
-    if any(arg is asked for arg in args):
-        args = tuple(instead if arg is asked else arg for arg in args)
-    else:
-        kwargs = {**kwargs, "dtype": instead}
-    if "full" in operands.name_of(function):
-        args, kwargs = _with_narrow_fill(args, kwargs, asked)
-    result = function(*args, **kwargs)
+    name = signatures.plain_name(operands.name_of(function))
+    narrow_args = tuple(instead if arg is asked else arg for arg in args)
+    is_positional = any(arg is asked for arg in args)
+    narrow_kwargs = kwargs if is_positional else {**kwargs, "dtype": instead}
+    if "full" in name:
+        narrow_args, narrow_kwargs = _with_narrow_fill(narrow_args, narrow_kwargs, asked)
+    result = function(*narrow_args, **narrow_kwargs)
+    if asked is torch.float64 and _may_have_rounded_integers(name, args, result):
+        on_cpu = operands.map_tensors(Tensor.cpu, args)
+        exact = function(*on_cpu, **{key: v for key, v in kwargs.items() if key != "out"})
+        result.copy_(checked_cast(exact, instead))
     for made in operands.tensors(result):
         record(request, made)
     return result
@@ -72,7 +79,7 @@ def promote(function: Function, args: Args, kwargs: Kwargs, request: Request) ->
 
     def narrowed(t: Tensor) -> Tensor:
         if id(t) not in written and t.dtype in DOUBLES and t.dim() == 0:
-            return checked_cast(t, stand_in(t.dtype))
+            return plain_to(checked_cast(t, stand_in(t.dtype)), MPS)
         if id(t) not in written and is_promoted_integer(t):
             return checked_cast(t, stand_in(torch.float64))
         return t
@@ -96,12 +103,29 @@ def record(request: Request, got: Tensor) -> None:
     events.record(request.patch, kind, what, nbytes=size, origin=request.origin, name=request.name)
     if request.named and kind == "narrowed":
         notice.narrowed_by_name()
+    if on_first_narrowing and kind == "narrowed":
+        for action in list(on_first_narrowing.values()):
+            action()
 
 
 @functools.cache
 def _description(asked: torch.dtype, got: torch.dtype) -> tuple[events.Kind, str]:
     what = f"{asked} became {got}".replace("torch.", "")
     return "narrowed" if asked in DOUBLES else "workaround", what
+
+
+def _may_have_rounded_integers(name: str, args: Args, result: object) -> bool:
+    """Whether a sum or product of integers has left the range in which float32 is exact."""
+    source = args[0] if args else None
+    return (
+        isinstance(source, Tensor)
+        and isinstance(result, Tensor)
+        and not (operands.is_inexact(source) or signatures.is_factory(name))
+        and operands.has_values(result)
+        and not internals.is_tracing()
+        and result.numel() > 0
+        and not is_small(result)
+    )
 
 
 def _as_tensor(number: complex) -> Tensor:

@@ -14,13 +14,13 @@ from mpsshim.dtypes.request import DOUBLES, double_of
 from mpsshim.dtypes.wide_copies import WideCopies
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import mapping, operands, signatures
-from mpsshim.pytorch.internals import device_constructors
+from mpsshim.pytorch.internals import HOOKS_ATTRIBUTE, device_constructors
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs, is_inexact
 from mpsshim.recording import events
 
 _NAME = "float64_on_cpu"
 # These concern the tensor itself rather than its values.
-_OWN_ATTRIBUTES = {"grad", "is_leaf", "grad_fn", "requires_grad", "_backward_hooks"}
+_OWN_ATTRIBUTES = {"grad", "is_leaf", "grad_fn", "requires_grad", HOOKS_ATTRIBUTE}
 _OWN_METHODS = {"requires_grad_", "register_hook", "retain_grad", "__hash__", "__set__"}
 _CASTS = {"float", "half", "bfloat16", "cfloat", "to", "type", "view"}
 

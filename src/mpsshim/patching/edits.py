@@ -27,6 +27,7 @@ _handles: dict[tuple[int, str], Handle] = {}
 # By handle, the namespaces that imported the original by name; each is kept under its id.
 _adopted: dict[int, dict[int, dict[str, Any]]] = {}
 _layer_numbers = itertools.count()
+further_rebinders: list[Callable[[str, object, object], None]] = []  # called as (name, old, new)
 
 
 class Edits:
@@ -174,7 +175,9 @@ def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: A
     for namespace in namespaces:
         if namespace.get(name) is old:
             namespace[name] = new
-    # torch gives `__torch_function__` whatever the extension module holds under this name.
+    # torch gives `__torch_function__` whatever the extension holds under this name.
+    for rebind in further_rebinders:
+        rebind(name, old, new)
     home = getattr(old, "__self__", None)
     if isinstance(home, types.ModuleType) and vars(home).get(new.__name__) is old:
         setattr(home, new.__name__, new)

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import wrapt
 
+if not hasattr(wrapt, "BaseObjectProxy") or not hasattr(wrapt, "unwrap_object"):
+    raise ImportError(f"mpsshim needs wrapt 2.4 or newer, and {wrapt.__file__} is older")
+
 Function = Callable[..., Any]  # of a signature that a wrapper only passes on
 
 

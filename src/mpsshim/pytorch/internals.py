@@ -5,6 +5,8 @@ Each belongs to a part of the shim. When a release drops a name, that part is le
 """
 
 import contextlib
+import ctypes
+import gc
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import torch
 from torch import Tensor, nn
 
-from mpsshim.patching.edits import Edits
+from mpsshim.patching.edits import Edits, further_rebinders
 
 Part = Literal[
     "conversions",
@@ -27,6 +29,7 @@ Part = Literal[
     "private functions",
     "generators",
     "the default device",
+    "the identity of wrapped functions",
     "exact float64",
     "reusing downloads of leaves",
 ]
@@ -208,8 +211,17 @@ def unregister(library: torch.library.Library) -> None:
 BACKWARD_ENGINE = place("backward passes", "autograd:_engine_run_backward")
 include_key = find("backward passes", ":_C._IncludeDispatchKeyGuard")
 parse_key = find("backward passes", ":_C._dispatch_key_parse")
+_higher_order_ops = find("backward passes", "_ops:_higher_order_ops")
+_skipped_keys = find("backward passes", "_ops:_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
 _graph_task = find("backward passes", ":_C._current_graph_task_id", lambda: -1)
-graph_nodes_made = find("dispatch modes", ":_C._autograd._get_sequence_nr")
+
+
+def skip_in_higher_order_ops(edits: Edits, key: "DispatchKey") -> None:
+    """Make `torch.cond` and its kin, which dispatch in Python, pass over a key."""
+    _skipped_keys.append(key)
+    edits.on_undo(lambda: _skipped_keys.remove(key))
+    for op in list(_higher_order_ops.values()):
+        op.fallthrough(key)
 
 
 def is_in_backward() -> bool:
@@ -226,8 +238,6 @@ current_mode = find("dispatch modes", "utils._python_dispatch:_get_current_dispa
 count_modes = find("dispatch modes", ":_C._len_torch_dispatch_stack")
 push_mode = find("dispatch modes", ":_C._push_on_torch_dispatch_stack")
 pop_mode = find("dispatch modes", ":_C._pop_torch_dispatch_stack")
-MODULE_CALL = place("dispatch modes", "nn:Module._call_impl")
-OPTIMIZER_SETUP = place("dispatch modes", "optim:Optimizer._patch_step_function")
 
 
 class LightDispatchMode(DispatchMode):
@@ -281,7 +291,24 @@ def state_of_script(script: Any) -> Iterator[Tensor]:
 
 NATIVE_FUNCTIONS = find("private functions", ":_VF", torch)
 NATIVE_NN_FUNCTIONS = find("private functions", ":_C._nn", nn.functional)
-find("private functions", ":_VF._pack_padded_sequence")
+PACK_SEQUENCE = place("private functions", ":_VF._pack_padded_sequence")
+
+_native_table = find("the identity of wrapped functions", ":_C._VariableFunctionsClass")
+
+
+def _replace_native_function(name: str, old: object, new: Any) -> None:
+    """Replace a function in torch's extension type, which Python offers no way to assign to.
+
+    torch hands `__torch_function__` the entry there, and `torch.sum` is a copy of that entry.
+    Unless both are replaced, `func is torch.sum` and `node.target is torch.sum` are false.
+    """
+    if getattr(_native_table, name, None) is old and getattr(torch, name, None) is new:
+        (entries,) = gc.get_referents(vars(_native_table))  # the dict behind the read-only view
+        entries[name] = staticmethod(new)
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(_native_table))
+
+
+further_rebinders.append(_replace_native_function)
 
 # The rest
 
@@ -289,6 +316,7 @@ mps_generator = find("generators", "mps:_get_default_mps_generator")
 DEFAULT_DEVICE_CONTEXT = place("the default device", "utils._device:DeviceContext.__init__")
 device_constructors = find("the default device", "utils._device:_device_constructors", set)
 NO_TORCH_FUNCTION = nn.Parameter.__torch_function__  # what a subclass sets in order to opt out
+HOOKS_ATTRIBUTE = "_backward_hooks"  # only ever compared with
 SCALER_SCALE = "_scale"  # read only from releases that are finished: those before 2.8
 
 
@@ -297,7 +325,3 @@ def compiler_tensor_class() -> Any:
     with contextlib.suppress(AttributeError, ImportError):
         return pkgutil.resolve_name("torch._subclasses.functional_tensor:FunctionalTensor")
     return None
-
-
-# The name that helpers of `find` were first given.
-_find, _place = find, place

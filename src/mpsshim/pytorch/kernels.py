@@ -75,6 +75,7 @@ def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Funct
     others = internals.new_library("IMPL", "_", key_name)
     edits.on_undo(others.reset)
     others.fallback_fallthrough()
+    internals.skip_in_higher_order_ops(edits, key)
     library = internals.new_library("IMPL", name.partition("::")[0], "")
     edits.on_undo(library.reset)
     library.impl(name, key, functools.partial(handler, native))

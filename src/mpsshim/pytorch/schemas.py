@@ -20,6 +20,7 @@ OPERATORS = [
     )
     if hasattr(torch.Tensor, name)
 ]
+_POINTWISE_TAG = re.compile(r"\n  tags: [^\n]*pointwise")
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _PREFIXES = {"linalg_": torch.linalg, "special_": torch.special, "fft_": torch.fft}
 _WITHOUT_SCHEMA: list[Place] = [
@@ -31,14 +32,23 @@ _WITHOUT_SCHEMA: list[Place] = [
 @functools.cache
 def schemas() -> list[str]:
     """Every aten schema up to its arrow, as in `sum.dim(Tensor self, ScalarType? dtype=None)`."""
-    table = Path(torch.__file__).parents[1] / "torchgen/packaged/ATen/native/native_functions.yaml"
-    if table.exists():  # faster than asking the live registry
-        lines = [
-            entry.partition("\n")[0] for entry in table.read_text("utf-8").split("\n- func: ")[1:]
-        ]
+    if entries := _declarations():  # faster than asking the live registry
+        lines = [entry.partition("\n")[0] for entry in entries]
     else:
         lines = [s[6:] for s in map(str, internals.all_schemas()) if s.startswith("aten::")]
     return [line.partition(" -> ")[0] for line in lines]
+
+
+@functools.cache
+def pointwise_names() -> frozenset[str]:
+    """The ops that torch's table tags as pointwise; none if this torch ships no table."""
+    tagged = (entry for entry in _declarations() if _POINTWISE_TAG.search(entry))
+    return frozenset(entry.partition("(")[0].partition(".")[0] for entry in tagged)
+
+
+def _declarations() -> list[str]:
+    table = Path(torch.__file__).parents[1] / "torchgen/packaged/ATen/native/native_functions.yaml"
+    return table.read_text("utf-8").split("\n- func: ")[1:] if table.exists() else []
 
 
 @functools.cache

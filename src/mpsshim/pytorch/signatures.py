@@ -37,5 +37,7 @@ def ignores_operands_device(name: str) -> bool:
 
 @functools.cache
 def is_pointwise(name: str) -> bool:
+    if listed := schemas.pointwise_names():  # loading every op would take a tenth of a second
+        return name in listed
     overloads = kernels.overloads(f"aten::{name}")
     return any(torch.Tag.pointwise in kernels.resolve(overload).tags for overload in overloads)

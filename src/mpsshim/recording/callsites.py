@@ -8,6 +8,7 @@ import sysconfig
 from types import FrameType
 
 Site = tuple[str, int]
+Sites = tuple[Site, Site]  # the nearest line, and the user's
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_FOLDERS = (PACKAGE, f"{PACKAGE.removesuffix(os.sep)}_simulator{os.sep}")
@@ -31,7 +32,7 @@ class _Role(enum.Enum):
 _PLUMBING_ROLE, _USER_ROLE = _Role.PLUMBING, _Role.USER
 
 
-def locate() -> tuple[Site, Site]:
+def locate() -> Sites:
     """The nearest line outside mpsshim, and the nearest outside installed packages."""
     nearest, user = frames()
     if nearest is None:

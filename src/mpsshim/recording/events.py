@@ -62,9 +62,10 @@ def record(
     name: str | None = None,
     origin: Origin | None = None,
     advice: str | None = None,
+    sites: callsites.Sites | None = None,
 ) -> Event:
-    """Count one change at the caller's line. `what` must not vary from step to step."""
-    sites = callsites.locate()
+    """Count one change at `sites`, or else the caller's line. `what` must not vary from step to step."""
+    sites = sites or callsites.locate()
     key = (patch, kind, what, origin, sites)
     new, new_name = False, None
     with _lock:

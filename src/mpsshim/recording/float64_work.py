@@ -17,6 +17,7 @@ UPLOADED = "copied to the GPU after float64 work"
 CHOSE_EXACT = "chose exact float64"
 GPU_IDLE = "nearly all the work was float64, which runs on the CPU, so the GPU gave nothing"
 _NEARLY_ALL = 20  # times the GPU's work
+_MIRROR_EVERY = 64  # so a process that is killed loses at most this many ops of each line
 _MOST_CODES = 10_000
 _FEWEST_OPS = 100  # below which there is no verdict
 
@@ -40,6 +41,8 @@ def count_op(nbytes: int) -> None:
         elif event := by_offset.get(frame.f_lasti):
             event.count += 1
             event.bytes += nbytes
+            if event.count % _MIRROR_EVERY == 0:
+                events.update_mirror(event)
             return
         else:
             by_offset[frame.f_lasti] = events.record(PATCH, "cpu", RAN_ON_CPU, nbytes=nbytes)

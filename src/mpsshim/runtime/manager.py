@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import importlib
 import os
 import sys
@@ -15,7 +14,7 @@ from mpsshim.base import settings, versions
 from mpsshim.base.exceptions import StrictError
 from mpsshim.base.settings import Mode
 from mpsshim.base.stderr import nearest, say, warn
-from mpsshim.patching import import_hooks, warning_frames
+from mpsshim.patching import collector, import_hooks, warning_frames
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.patch import Patch, State, Status, StatusTable
 from mpsshim.patching.shared_edits import shared
@@ -101,19 +100,7 @@ def switched_off() -> list[Patch]:
     return [s.patch for s in _slots().values() if s.mode == "off" and not settings.all_off()]
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause garbage collection: patching would set off a full pass, 1% of `import torch`."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector.paused()
 def reconcile() -> None:
     """Bring every patch into the state that it should be in."""
     failures = []

@@ -74,7 +74,7 @@ class Report:
 
 
 def report() -> Report:
-    """What mpsshim has changed so far, in this process and its finished children."""
+    """What mpsshim has changed so far, in this process and its children."""
     found = events.snapshot() + child_processes.received()
     return Report(found + float64_work.verdict(found))
 

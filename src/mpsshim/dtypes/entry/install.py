@@ -17,6 +17,7 @@ def wrap_entry_points(edits: Edits) -> None:
     factories.install(edits)
     internals.optional(edits, "checkpoints", checkpoints.install)
     internals.optional(edits, "the precision check")
+    internals.optional(edits, "the identity of wrapped functions")
 
 
 def serve_exact(edits: Edits) -> None:

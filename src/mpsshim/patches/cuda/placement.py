@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from mpsshim.dtypes.entry import tensor_type
 from mpsshim.ops import pinning
@@ -34,6 +35,7 @@ def install(edits: Edits) -> None:
         edits.wrap(traced, "cuda", _tensor_cuda)
     edits.wrap(nn.Module, "cuda", _module_cuda)
     edits.set(Tensor, "is_cuda", property(_is_cuda))
+    edits.set(PackedSequence, "is_cuda", property(lambda packed: _is_cuda(packed.data)))
     edits.wrap(Tensor, "record_stream", lambda original, t, stream: None)
     tensor_type.convert_types_of(edits, "cuda", lambda t, dtype: t.to(translate("cuda"), dtype))
     edits.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)

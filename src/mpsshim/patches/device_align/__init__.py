@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mpsshim.base import mps_errors, versions
 from mpsshim.dtypes import policy
@@ -39,7 +40,8 @@ _NEVER_ALIGNED = {
     "reshape_as",
 }
 # What torch's own Python code calls by a private name.
-_PRIVATE = ("_foreach_", "_pad_", "_weight_norm")
+_ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_PRIVATE = (*_ON_LISTS, "_pad_", "_weight_norm")
 _RECURRENT = [
     f"{kind}{cell}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")
 ]
@@ -52,29 +54,21 @@ def apply(edits: Edits) -> None:
     operators = [(Tensor, name) for name in (*schemas.OPERATORS, "__setitem__")]
     private = [(NATIVE_FUNCTIONS, name) for name in _RECURRENT]
     for owner, name in (*schemas.named(names, internal=True), *operators, *private):
-        edits.wrap(
-            owner,
-            name,
-            _align_before_call if name.startswith("_foreach_") else _retry_on_device_error,
-        )
-    edits.wrap(
-        torch, "block_diag", _retry_on_device_error
-    )  # it reaches its op by no name that we can wrap
+        is_on_lists = name.startswith(_ON_LISTS)
+        edits.wrap(owner, name, _align_before_call if is_on_lists else _retry_on_device_error)
+    edits.wrap(torch, "block_diag", _retry_on_device_error)  # we can wrap no name of its op
     internals.optional(edits, "private functions", _align_packing)
     internals.optional(edits, "backward passes", _align_seeds)
     edits.wrap(Tensor, "numpy", _numpy)
-    # Wrapping `__getitem__` would make every tensor a sequence, and break `torch.tensor([t, u])`.
-    if versions.mps_available() or torch.version.cuda:
-        backend = "MPS" if versions.mps_available() else "CUDA"
-        kernels.intercept(edits, "aten::index.Tensor", _index, backend=backend)
-        kernels.intercept(edits, "aten::_index_put_impl_", _index_put, backend=backend)
+    internals.optional(edits, "Python kernels", _align_indexing)
+    edits.on_undo(register_optimizer_step_pre_hook(_bring_state).remove)
     edits.on_undo(copies.clear)
 
 
 def probe() -> None:
-    stray = torch.nn.Linear(2, 1)
-    result = stray(torch.ones(1, 2, device="mps"))
-    torch.testing.assert_close(result.cpu(), stray(torch.ones(1, 2)))
+    on_cpu = torch.nn.Linear(2, 1)
+    result = on_cpu(torch.ones(1, 2, device="mps"))
+    torch.testing.assert_close(result.cpu(), on_cpu(torch.ones(1, 2)))
 
 
 def _retry_on_device_error(function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +88,7 @@ def _retry_on_device_error(function: Function, /, *args: Any, **kwargs: Any) -> 
 
 def _align_before_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Align first, for ops on lists, which may write some tensors before they refuse another."""
-    columns = [arg for arg in args if isinstance(arg, (list, tuple))]
+    columns = [arg for arg in args if isinstance(arg, (list, tuple)) and arg]
     if len(columns) < 2:
         return function(*args, **kwargs)
     if not any(is_mixed(row) for row in zip(*columns, strict=False)):
@@ -124,7 +118,7 @@ def _repaired(function: Function, args: operands.Args, kwargs: operands.Kwargs) 
 
 
 def _align_packing(edits: Edits) -> None:
-    edits.wrap(NATIVE_FUNCTIONS, "_pack_padded_sequence", _pack)
+    edits.wrap(*internals.PACK_SEQUENCE, _pack)
 
 
 def _pack(pack: Any, padded: Tensor, lengths: Tensor, /, *rest: Any) -> Any:
@@ -145,6 +139,19 @@ def _seeds_beside(outputs: Sequence[Any], seeds: Seeds) -> Seeds:
     return tuple(map(beside, outputs, seeds)) if len(outputs) == len(seeds) else seeds
 
 
+def _bring_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Move optimizer state to its parameter, where the fused and foreach forms check it in C++."""
+    for group in optimizer.param_groups:
+        if not (group.get("fused") or group.get("foreach")):
+            continue
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                may_stay = key == "step" and not group.get("fused")
+                if isinstance(value, Tensor) and value.device != parameter.device and not may_stay:
+                    state[key] = place(value, parameter.device, cached=False)
+
+
 def _numpy(numpy: Any, t: Tensor, /, **kwargs: Any) -> Any:
     try:
         return numpy(t, **kwargs)
@@ -155,6 +162,14 @@ def _numpy(numpy: Any, t: Tensor, /, **kwargs: Any) -> Any:
     what = f"a tensor on {t.device} was copied to the CPU for NumPy"
     events.record(PATCH, "moved", what, nbytes=array.nbytes, advice="call .cpu() first")
     return array
+
+
+def _align_indexing(edits: Edits) -> None:
+    """By kernels: wrapping `__getitem__` would make tensors sequences, and break `tensor([t, u])`."""
+    if versions.mps_available() or torch.version.cuda:
+        backend = "MPS" if versions.mps_available() else "CUDA"
+        kernels.intercept(edits, "aten::index.Tensor", _index, backend=backend)
+        kernels.intercept(edits, "aten::_index_put_impl_", _index_put, backend=backend)
 
 
 def _index(op: OpOverload, native: Any, t: Tensor, indices: list[Tensor | None]) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.dtypes import policy
+from mpsshim.dtypes.entry import values
 from mpsshim.dtypes.entry.install import wrap_entry_points
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patches.narrow_float64 import backward, promotion, torchscript
@@ -24,10 +25,13 @@ def apply(edits: Edits) -> None:
     internals.optional(edits, "backward passes", backward.install)
     internals.optional(edits, "TorchScript", torchscript.install)
     promotion.cover_scalars(edits)
+    values.watch_after_narrowing(edits.nested("values"))
     edits.optional("the default dtype", promotion.cover_default_dtype)
     for owner, name in ((torch, "float_power"), (Tensor, "float_power"), (Tensor, "float_power_")):
         edits.wrap(owner, name, _float_power)
     edits.wrap(torch, "norm", _norm)
+    for owner in (torch, Tensor):
+        edits.wrap(owner, "bincount", _bincount)
 
 
 def probe() -> None:
@@ -44,6 +48,18 @@ def _norm(norm: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not on_mps or "not supported in frobenius norm" not in str(error):
             raise
     return norm(args[0], 2, *args[2:], **kwargs) if args[1:] else norm(*args, **{**kwargs, "p": 2})
+
+
+def _bincount(bincount: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Convert the weights first, if need be: any but float32 ones are summed in float64."""
+    try:
+        return bincount(*args, **kwargs)
+    except TypeError as error:
+        if not policy.is_refusal(error):
+            raise
+    if "weights" in kwargs:
+        return bincount(*args, **{**kwargs, "weights": kwargs["weights"].double()})
+    return bincount(args[0], args[1].double(), *args[2:], **kwargs)
 
 
 def _float_power(power: Function, /, *args: Any, **kwargs: Any) -> Any:

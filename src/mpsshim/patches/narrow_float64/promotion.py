@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mpsshim.dtypes import modes, policy
 from mpsshim.dtypes.entry import operators
+from mpsshim.patching import collector
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, kernels, schemas, signatures
@@ -21,7 +22,6 @@ from mpsshim.pytorch.internals import Place
 
 _PATCH = "narrow_float64"
 # The functions of several tensors that promote them. In-place forms keep their target's dtype.
-# Listed, because finding them by their tags would load every op at start-up.
 OF_SEVERAL_TENSORS = frozenset(
     """
     add addcdiv addcmul arctan2 atan2 clamp clamp_max clamp_min clip copysign div divide
@@ -47,6 +47,7 @@ def cover_default_dtype(edits: Edits) -> None:
     internals.require("Python kernels")
 
     @functools.cache
+    @collector.paused()
     def cover_pointwise() -> None:
         names = frozenset(filter(_promotes_integers, schemas.op_names(r"Tensor ")))
         others = (n for n in schemas.OPERATORS if n.strip("_") not in _ARITHMETIC)

@@ -1,7 +1,9 @@
 """Tell the user what `verify` found, and write a reproduction for an upstream report."""
 
+import functools
 import os
 import string
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +14,8 @@ from mpsshim.base.stderr import say
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.recording import callsites, events
-from mpsshim.recording.formatting import short
+from mpsshim.recording.callsites import Sites
+from mpsshim.recording.formatting import place
 
 _INLINE_ELEMENTS = 20_000  # larger inputs go in a file beside the script
 _KEEP_FLOAT64 = (
@@ -23,6 +26,7 @@ _SCRIPT = string.Template('''\
 
 Seen with torch $torch on $device. This script needs only torch.
 """
+import functools
 import os
 from math import inf, nan
 
@@ -71,22 +75,32 @@ def report_disagreement(case: Case, how: str) -> None:
     _report(case, f"disagrees with the CPU, so this is a kernel bug ({how})", _avoidance(case))
 
 
-def report_nan(case: Case, is_finite: bool, on_cpu: bool | None, in_float64: bool | None) -> None:
-    """`on_cpu` and `in_float64` say whether a rerun gave a NaN; None if there was no rerun."""
+def nan_report(
+    case: Case, is_finite: bool, on_cpu: bool | None, in_float64: bool | None
+) -> Callable[[], None]:
+    """What reports a NaN at the present line, whenever it is called.
+
+    `on_cpu` and `in_float64` say whether a rerun gave a NaN; None if there was no rerun.
+    """
     made = f"turned {'finite' if is_finite else 'infinite'} inputs into NaN"
     if on_cpu is False:
-        _report(case, f"{made}; the CPU does not, so this is a kernel bug", _avoidance(case))
+        verdict, advice = f"{made}; the CPU does not, so this is a kernel bug", _avoidance(case)
     elif not is_finite:
         advice = "look for an earlier overflow, division by zero or mask of infinities"
-        _report(case, made, f"{advice}; if a float64 value overflowed as float32, {_KEEP_FLOAT64}")
+        verdict, advice = (
+            made,
+            f"{advice}; if a float64 value overflowed as float32, {_KEEP_FLOAT64}",
+        )
     elif on_cpu is None:
-        _report(case, f"{made}; it cannot be run again on the CPU", "check the op's inputs")
+        verdict, advice = f"{made}; it cannot be run again on the CPU", "check the op's inputs"
     elif in_float64 is False:
-        what = f"{made}; the CPU does too but float64 would not: lost precision"
-        _report(case, what, _KEEP_FLOAT64)
+        verdict = f"{made}; the CPU does too but float64 would not: lost precision"
+        advice = _KEEP_FLOAT64
     else:
-        what = f"{made}; so does the CPU{', in float64 too' if in_float64 else ''}: the program's own maths"
-        _report(case, what, "check that the inputs are in the op's domain")
+        too = ", in float64 too" if in_float64 else ""
+        verdict = f"{made}; so does the CPU{too}: the program's own maths"
+        advice = "check that the inputs are in the op's domain"
+    return functools.partial(_report, case, verdict, advice, callsites.locate())
 
 
 def report_poisoned_parameter(suspect: str | None) -> None:
@@ -102,7 +116,7 @@ def _avoidance(case: Case) -> str:
     return f"set MPSSHIM_CPU_OPS={','.join(names)} to avoid this kernel"
 
 
-def _report(case: Case, verdict: str, advice: str) -> None:
+def _report(case: Case, verdict: str, advice: str, sites: Sites | None = None) -> None:
     inputs = [
         f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)} with strides {stride}"
         for t, stride in zip(case.tensors[:4], case.strides, strict=False)
@@ -115,16 +129,13 @@ def _report(case: Case, verdict: str, advice: str) -> None:
             say(
                 f"mpsshim: warning: MPSSHIM_VERIFY_DIR={folder} cannot be written: {error.strerror}"
             )
-    _tell(what, advice)
+    _tell(what, advice, sites)
 
 
-def _tell(what: str, advice: str) -> None:
-    events.record("verify", "finding", what, advice=advice)
+def _tell(what: str, advice: str, sites: Sites | None = None) -> None:
+    event = events.record("verify", "finding", what, advice=advice, sites=sites)
     if settings.log_level() == "summary":  # `verbose` has printed it
-        nearest, user = (short(f"{file}:{line}") for file, line in callsites.locate())
-        say(
-            f"mpsshim verify: {user}{f' via {nearest}' if nearest != user else ''}: {what}; {advice}"
-        )
+        say(f"mpsshim verify: {place(event.site, event.user_site)}: {what}; {advice}")
 
 
 def _write_script(case: Case, what: str, folder: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import cmath
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,15 +27,16 @@ _NAN_DTYPES = {
 
 
 class NanWatch:
-    """An op that makes a NaN is reported at once, the first time at each line.
+    """The first op that makes a NaN is reported at once, as is each faulty kernel.
 
-    A NaN that came with the data, or from an overflow that a gradient scaler expects, is often
-    harmless. It is remembered, and reported only if a parameter becomes NaN.
+    Later NaNs are often harmless, as is one that came with the data or from an overflow that a
+    gradient scaler expects. They are remembered, and reported if a parameter becomes NaN.
     """
 
     def __init__(self) -> None:
         self.expects_overflow = False
         self._reported: set[object] = set()
+        self._held_back: list[Callable[[], None]] = []
         self._suspect: str | None = None
         self._is_explained = False  # a finding has named a source that may account for later NaNs
 
@@ -67,9 +68,12 @@ class NanWatch:
             self._suspect = f"the last NaN to be brought in came by {_call_at(op)}"
         if operands.name_of(op) in _COPIES:
             return  # a parameter may be moved before it is initialised
-        if (self._suspect or not self._is_explained) and has_nan(filter(_is_parameter, given)):
+        is_unexplained = bool(self._suspect) or not self._is_explained
+        if (is_unexplained or self._held_back) and has_nan(filter(_is_parameter, given)):
+            while self._held_back:
+                self._held_back.pop(0)()
             self._is_explained, suspect, self._suspect = True, self._suspect, None
-            if self._is_new("parameter"):
+            if is_unexplained and self._is_new("parameter"):
                 findings.report_poisoned_parameter(suspect)
 
     def _report_source(
@@ -86,7 +90,7 @@ class NanWatch:
         if not is_finite and self.expects_overflow:
             self._suspect = f"the last NaN was made from an infinity by {_call_at(op)}"
             return
-        self._is_explained = True
+        is_first, self._is_explained = not self._is_explained, True
         if not self._is_new((operands.name_of(op), callsites.locate(), is_finite)):
             return
         args, kwargs = operands.map_tensors(lambda t: t.detach().to(CPU), before)
@@ -97,7 +101,11 @@ class NanWatch:
             return None if results is None else has_nan(results)
 
         on_cpu = rerun_has_nan(wide=False) if on_mps else True
-        findings.report_nan(case, is_finite, on_cpu, rerun_has_nan(wide=True))
+        report = findings.nan_report(case, is_finite, on_cpu, rerun_has_nan(wide=True))
+        if is_first or on_cpu is False:
+            report()
+        else:
+            self._held_back.append(report)
 
     def _is_new(self, finding: object) -> bool:
         is_new = finding not in self._reported

@@ -1,0 +1,110 @@
+"""0-dim float64 tensors, tensors that are only sizes, and values that narrowing ruins."""
+
+import warnings
+
+import pytest
+import torch
+from helpers import REFUSED, f64, mps, same
+
+import mpsshim
+
+F64 = torch.float64
+
+WITH_A_SCALAR = {
+    "product": lambda x, s: x.sum() * s,
+    "reflected": lambda x, s: s / x.sum() - s ** x.sum(),
+    "integers": lambda x, s: x.detach().long() * s + x,
+    "function": lambda x, s: torch.maximum(x.sum(), s) + torch.atan2(s, x.sum()),
+    "method": lambda x, s: x.sum().clamp(max=s) + x[0].lerp(x[1], s),
+    "where": lambda x, s: torch.where(x[0] > 5, x[0], s) * x[1],
+}
+
+
+@pytest.mark.parametrize("mode", ["auto", "narrow", "exact"])
+@pytest.mark.parametrize("name", WITH_A_SCALAR)
+def test_a_float64_scalar_forward_and_backward(name, mode):
+    def program(device):
+        x = torch.tensor([1.0, 2.0], device=device, requires_grad=True)
+        scalar = torch.tensor(2.5, dtype=F64, requires_grad=True)
+        result = WITH_A_SCALAR[name](x, scalar)
+        result.sum().backward()
+        assert (result.device.type, scalar.grad.dtype, scalar.grad.is_cpu) == (device, F64, True)
+        return result, x.grad, scalar.grad
+
+    with pytest.raises(REFUSED):
+        program("mps")
+    mpsshim.enable("narrow_float64")
+    with mpsshim.float64(mode):
+        same(program("mps"), program("cpu"))
+
+
+def test_a_scalars_gradient_does_not_depend_on_what_ran_before():
+    mpsshim.enable("narrow_float64")
+    for device in ("cpu", "mps"):
+        weight = torch.ones(3, device=device, requires_grad=True)
+        scale = torch.tensor(0.5, dtype=F64, requires_grad=True)
+        for _ in range(40):
+            (weight * scale).square().sum().cpu().backward()
+        assert scale.grad.item() == 120
+
+
+@pytest.mark.parametrize("mode", ["narrow", "exact"])
+@pytest.mark.parametrize("name", ["zeros", "ones", "eye", "rand", "arange", "empty"])
+def test_a_size_on_mps_moves_no_result(name, mode):
+    mpsshim.enable("narrow_float64")
+    with mpsshim.float64(mode):
+        made = getattr(torch, name)(mps(0, 2).max() + 1, dtype=F64)
+    assert (made.device.type, made.dtype, len(made)) == ("cpu", F64, 3)
+
+
+@pytest.mark.parametrize("mode", ["narrow", "exact"])
+def test_bincount_with_integer_weights(mode):
+    with pytest.raises(TypeError, match="float64"):
+        mps(0, 1, 1).bincount(mps(1, 2, 3))
+    mpsshim.enable("narrow_float64")
+    with mpsshim.float64(mode):
+        assert mps(0, 1, 1).bincount(mps(1, 2, 3)).tolist() == [1, 5]
+        assert torch.bincount(mps(0, 1, 1), weights=mps(1, 2, 3)).tolist() == [1, 5]
+
+
+TINY = torch.finfo(F64).tiny
+IDS = torch.tensor([1_700_000_000, 1_700_000_001])
+RUINS = {
+    "clamp": lambda x: x.clamp(min=TINY),
+    "clamp in place": lambda x: x.clamp_min_(1e-300),
+    "sum": lambda x: TINY + x,
+    "product": lambda x: x * 1e300,
+    "scalar tensor": lambda x: x + torch.tensor(TINY, dtype=F64),
+    "where": lambda x: torch.where(x > 0, x, TINY),
+    "fill": lambda x: x.masked_fill_(x == 0, TINY),
+    "comparison": lambda x: x < TINY,
+    "assigned number": lambda x: x.__setitem__(0, TINY),
+    "assigned ids": lambda x: x.__setitem__(slice(None), IDS.to("mps")),
+    "copy_": lambda x: x.copy_(IDS),
+    "type_as": lambda x: IDS.to("mps").type_as(x),
+    "to its dtype": lambda x: IDS.to(x.device, x.dtype),
+    "to it": lambda x: IDS.double().to(x),
+    "added ids": lambda x: x + IDS.to("mps"),
+    "joined ids": lambda x: torch.cat([x, IDS.to("mps")]),
+    "new_tensor": lambda x: x.new_tensor(IDS.tolist()),
+    "cumsum": lambda x: mps(1_700_000_000, 1).cumsum(0, dtype=F64),
+}
+
+
+@pytest.mark.parametrize("route", RUINS)
+def test_every_route_by_which_a_value_is_ruined_warns(route):
+    mpsshim.enable("narrow_float64")
+    x = f64(0, 0).to("mps")
+    with pytest.warns(mpsshim.PrecisionWarning, match="MPSSHIM_FLOAT64=exact") as caught:
+        RUINS[route](x)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_ordinary_values_and_float32_programs_get_no_warning():
+    mpsshim.enable("narrow_float64")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert mps(0.0).clamp(min=TINY).item() == 0  # as on the CPU
+        x = f64(0, 1).to("mps")
+        results = x.clamp(1e-30, torch.inf), x * mps(2, 3), x + 0.0, x[IDS * 0], f64(0) + TINY
+    assert [t.sum().item() for t in results] == [1, 3, 1, 0, TINY]
