@@ -187,8 +187,8 @@ def _claimant(dtype: torch.dtype) -> str | None:
     claims = _claims.get(dtype)
     if not claims:
         return None
-    patch = min(claims, key=lambda name: (claims[name], name))
-    return None if claims[patch] and not modes.is_exact() else patch
+    exact_only, patch = min(zip(claims.values(), claims, strict=True))
+    return None if exact_only and not modes.is_exact() else patch
 
 
 def _to_cpu(t: Tensor, asked: Request, **options: Any) -> Tensor:
