@@ -1,10 +1,33 @@
 """What real libraries and scientists' programs do with float64, each cut down to a few lines."""
 
 import contextlib
+import warnings
 
 import pytest
 import torch
 from helpers import assert_as_on_cpu
+
+import mpsshim
+
+MINUTES = torch.arange(100, dtype=torch.float64) / 1440
+DATES = 2_460_000 + MINUTES
+
+
+@pytest.mark.parametrize("dates", [DATES, -DATES, torch.stack([DATES, MINUTES], dim=1)])
+def test_narrowing_warns_when_a_series_collapses(dates, monkeypatch):
+    monkeypatch.setenv("MPSSHIM_STRICT", "precision")
+    mpsshim.enable()
+    with pytest.raises(mpsshim.StrictError, match="most neighbouring values equal"):
+        dates.to("mps")
+
+
+def test_large_values_that_stay_apart_give_no_warning():
+    mpsshim.enable()
+    noisy_constant = 2_460_000 + MINUTES * 1e-7
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for values in (2_460_000 + MINUTES * 1440, noisy_constant, torch.rand(999).double() * 1e7):
+            values.to("mps")
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

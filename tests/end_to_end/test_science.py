@@ -54,6 +54,12 @@ def test_with_no_setting_the_remedy_is_named_at_once(name, monkeypatch, capfd):
     assert "MPSSHIM_FLOAT64=exact" in capfd.readouterr().err
 
 
+def test_with_no_setting_collapsed_dates_give_a_warning():
+    mpsshim.enable()
+    with pytest.warns(mpsshim.PrecisionWarning, match="MPSSHIM_FLOAT64=exact"):
+        PLAIN["julian_dates_collapse"]("mps")
+
+
 @pytest.mark.parametrize("name", ["back_on_cpu_dtype", "fit_to_tight_tolerance"])
 def test_with_no_setting_the_remedy_is_named_by_the_end(name):
     """These only move float64 data, and never name the dtype for `mps`."""

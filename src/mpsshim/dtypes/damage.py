@@ -16,7 +16,9 @@ from mpsshim.pytorch.operands import has_values
 from mpsshim.recording import callsites
 
 EXACT_INTEGERS = 2**24  # float32 has every whole number up to here
+_COARSE = 2**20  # from here float32 moves in steps of 1/8 or more, as it does for Julian dates
 _LARGEST_ID = 2.0**63  # floats above this are all whole, and no ids or timestamps
+_FEWEST_STEPS = 8  # fewer make no series
 AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
 _warned: set[object] = set()  # the calls that have been warned of
 
@@ -72,7 +74,7 @@ def _cast_if_harmless(t: Tensor) -> Tensor | None:
     except (FloatingPointError, BufferError, RuntimeError, TypeError):
         return None
     cast = torch.from_numpy(array)
-    return cast if numpy.vdot(array, array) < EXACT_INTEGERS**2 or is_small(cast) else None
+    return cast if numpy.vdot(array, array) < _COARSE**2 or is_small(cast, _COARSE) else None
 
 
 @functools.cache
@@ -82,10 +84,10 @@ def _numpy() -> Any:
     return numpy if numpy and versions.matches(numpy.__version__, ">=1.24") else None
 
 
-def is_small(cast: Tensor) -> bool:
-    """Whether float32 has every whole number in the range of these values."""
+def is_small(cast: Tensor, limit: int = EXACT_INTEGERS) -> bool:
+    """Whether these values are below a limit: by default, where float32 has every whole number."""
     low, high = torch.aminmax(cast)
-    return low.item() > -EXACT_INTEGERS and high.item() < EXACT_INTEGERS
+    return low.item() > -limit and high.item() < limit
 
 
 def _damage(wide: Tensor, narrow: Tensor) -> str | None:
@@ -109,6 +111,19 @@ def _damage(wide: Tensor, narrow: Tensor) -> str | None:
     if (collides := _collides_with_next(seconds, narrow.dtype)).sum() * 2 > len(collides):
         first = int(collides.nonzero()[0])
         return f"makes values near {int(seconds[first])} and {int(seconds[first + 1])} equal"
+    return _collapsed_series(wide, narrow) if wide.is_floating_point() else None
+
+
+def _collapsed_series(wide: Tensor, narrow: Tensor) -> str | None:
+    """Whether most of the steps between large neighbours vanish, along some dimension."""
+    for dim in range(wide.dim()):
+        series, rounded = wide.movedim(dim, 0), narrow.movedim(dim, 0)
+        before, after = series[:-1], series[1:]
+        is_step = (before.abs() >= _COARSE) & ~torch.isclose(before, after, rtol=1e-14, atol=0)
+        lost = is_step & (rounded[:-1] == rounded[1:])
+        if lost.sum() * 2 > max(int(is_step.sum()), _FEWEST_STEPS):
+            first, second = before[lost][0].item(), after[lost][0].item()
+            return f"makes most neighbouring values equal, such as {first!r} and {second!r}"
     return None
 
 
