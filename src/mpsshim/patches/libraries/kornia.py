@@ -1,7 +1,7 @@
 """Under `exact`, kornia's SVDs and linear solves of float64 tensors stay float64.
 
 Without it: kornia takes any tensor on MPS to float32 for these and casts the result back (kornia
-0.9), so a float64 homography has seven digits, and 17 gradient checks of its geometry tests fail.
+0.9), so a float64 homography has seven digits, and 16 gradient checks of its geometry tests fail.
 """
 
 import importlib
