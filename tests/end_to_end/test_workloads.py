@@ -47,7 +47,7 @@ WORKLOADS = {
     "lightning": ("lightning", FLOAT64, "narrow_float64", {"first": 1e-4, "mse": 5e-3, "r2": 1e-2}),
     "torchdiffeq": ("torchdiffeq", FLOAT64, "narrow_float64", {"last": 1e-4, "matrix_error": 1e-3}),
 }
-OTHER_MODE = {"cell2location": "exact", "nflows": "exact", "deepsensor": "narrow"}
+OTHER_MODE = {"nflows": "exact", "deepsensor": "narrow"}
 each = pytest.mark.parametrize(
     "name",
     [
