@@ -1,16 +1,18 @@
 """Under `exact`: making, converting, mixing, showing and saving float64 tensors."""
 
+import asyncio
 import copy
 import io
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from helpers import assert_as_on_cpu, command, counting, f64, mps, recorded, run, script
+from helpers import TORCH, assert_as_on_cpu, command, counting, f64, mps, recorded, run, script
 from test_narrow_float64 import WAYS
 from torch import nn
 
@@ -72,12 +74,31 @@ MIXES = {
     "view as": lambda d: written(single(d), lambda t: t.view_as(wide(d)).zero_() is None or None),
     "broadcast": lambda d: torch.broadcast_tensors(single(d), wide(d, 2, 3)),
     "foreach": lambda d: torch._foreach_mul([single(d), wide(d)], [single(d), single(d)]),
+    "a float32 mask": lambda d: F.scaled_dot_product_attention(
+        *wide(d, 3, 1, 2, 2), single(d, 2, 2)
+    ),
+    "losses": lambda d: (F.huber_loss(single(d), wide(d)), F.soft_margin_loss(single(d), wide(d))),
+    "view of a reinterpretation": lambda d: written(
+        wide(d), lambda t: t.view(torch.float32)[::2].zero_() is None or None
+    ),
+    "a complex part": lambda d: written(wide(d) * 1j, lambda t: setattr(t, "real", single(d))),
+    "set_": lambda d: (
+        written(wide(d) > 0, lambda t: (single(d) > 0).set_(t).zero_() is None or None),
+        written(single(d) > 0, lambda t: (wide(d) > 0).set_(t).zero_() is None or None),
+    ),
+    "constructors": lambda d: (
+        torch.autograd.Variable(wide(d)),
+        torch.from_dlpack(wide(d)),
+        single(d).new_tensor(wide(d)),
+    ),
+    "nested": lambda d: torch.nested.nested_tensor([wide(d, 2), wide(d)]).to_padded_tensor(0),
     "rows": lambda d: list(wide(d)),
     "fft": lambda d: torch.fft.rfft(wide(d, 8)),
     "seeded": lambda d: torch.randn(3, dtype=F64, device=d),
 }
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:To copy construct")
 @pytest.mark.parametrize("mix", MIXES)
 def test_beside_tensors_on_the_device(mix):
     assert_as_on_cpu(MIXES[mix])
@@ -122,6 +143,22 @@ def test_where_the_cpu_refuses_the_mix_float64_is_narrowed_and_recorded():
     assert [e.kind for e in recorded()].count("narrowed") == 2
     with pytest.raises(RuntimeError, match="size of tensor"):
         single("mps", 2) + wide("mps", 3)
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_float64_data_into_a_float32_recurrent_layer(kind):
+    layer, data = kind(3, 2), wide("cpu", 4, 3)
+    expected = layer(data.float())[0]
+    torch.testing.assert_close(layer.to("mps")(data.to("mps"))[0].cpu(), expected)
+    assert "narrowed" in {event.kind for event in recorded()}
+    with pytest.raises(RuntimeError, match="input_size"):
+        layer(wide("mps", 4, 5))
+
+
+def test_the_class_of_a_hosted_tensor_hosts_nothing_else():
+    kind = type(nn.Parameter(wide("mps")))
+    assert [type(kind(data)) for data in (wide("cpu"), single("mps"))] == [nn.Parameter] * 2
+    assert type(kind(wide("mps"))) is kind and type(wide("mps"))([1.0]).is_cpu
 
 
 def test_a_wide_target_is_never_narrowed():
@@ -216,6 +253,7 @@ def test_it_outlives_the_patches():
     x = f64(FINE).to("mps")
     mpsshim.disable()
     assert (x * mps(2.0)).cpu().item() == 2 * FINE and x.float().is_mps
+    assert torch.autograd.Variable(torch.Tensor([2])).item() == 2
 
 
 # Transfers
@@ -227,6 +265,11 @@ WRITES = {
     "data": lambda t: t.data.add_(1),
     "data of a view": lambda t: t[:].data.add_(1),
     "new data": lambda t: setattr(t, "data", t + 1),
+    "set_": lambda t: t.new_empty(0).set_(t).add_(1),
+    "its storage": lambda t: t.untyped_storage().copy_(mps(2.0).untyped_storage()),
+    "a shallow copy": lambda t: copy.copy(t).add_(1),
+    "unsafe_chunk": lambda t: t.unsafe_chunk(1)[0].add_(1),
+    "swap": lambda t: torch.utils.swap_tensors(t, mps(2.0)),
     "foreach": lambda t: torch._foreach_add_([t], 1),
     "statistics": lambda t: F.batch_norm(mps([2.0], [2.0]), t, mps(1.0), training=True, momentum=1),
 }
@@ -250,6 +293,29 @@ def test_a_write_through_an_old_alias_is_seen(leaf):
     assert (x + operand).item() == 1
     hidden.add_(1)
     assert (x + operand).item() == 2
+
+
+@pytest.mark.skipif(TORCH < 9, reason="older releases have no DLPack on MPS")
+def test_a_write_through_dlpack_is_seen():
+    x, operand = f64(0).to("mps"), mps(1.0)
+    assert (x + operand).item() == 1
+    torch.from_dlpack(operand).add_(1)
+    assert (x + operand).item() == 2
+
+
+def test_a_copy_does_not_outlive_its_originals_history():
+    x, result = f64(3).to("mps"), mps(1.0).requires_grad_() * 2
+    assert (x * result).item() == 6
+    (x * result.detach_().requires_grad_()).backward()
+    assert result.grad.item() == 3
+
+
+def test_a_leaf_is_not_kept_alive_after_backward():
+    leaf = mps(1.0).requires_grad_()
+    (f64(3).to("mps") * leaf).backward()
+    alive = weakref.ref(leaf)
+    del leaf
+    assert alive() is None
 
 
 # Files
@@ -322,6 +388,50 @@ def test_regions(monkeypatch):
     assert seen == [F64, *[torch.float32] * 3]
     later = (kept.to("mps", F64) * f64(2).to("mps"), torch.zeros_like(kept, device="mps") + kept)
     assert [t.item() for t in later] == [2 * FINE, FINE]
+
+
+def mode_here():
+    return "exact" if f64(1).to("mps").dtype is F64 else "narrow"
+
+
+def test_a_decorated_generator_is_in_the_region_and_its_caller_is_not():
+    narrow = mpsshim.float64("narrow")
+
+    @narrow
+    def steps():
+        sent = yield mode_here()
+        with mpsshim.float64(sent):
+            yield mode_here()
+            yield mode_here()
+        yield mode_here()
+
+    generator = steps()
+    assert (next(generator), mode_here(), generator.send("exact")) == ("narrow", "exact", "exact")
+    with narrow, narrow:
+        assert (next(generator), next(generator), mode_here()) == ("exact", "narrow", "narrow")
+    generator.close()
+    assert mode_here() == "exact"
+
+
+def test_decorated_coroutines():
+    @mpsshim.float64("narrow")
+    async def later():
+        await asyncio.sleep(0)
+        return mode_here()
+
+    @mpsshim.float64("narrow")
+    async def stream():
+        for _ in range(2):
+            await asyncio.sleep(0)
+            yield mode_here()
+
+    async def main():
+        unfinished = stream()
+        first = await unfinished.__anext__()
+        await unfinished.aclose()
+        return first, await later(), [(mode, mode_here()) async for mode in stream()]
+
+    assert asyncio.run(main()) == ("narrow", "narrow", [("narrow", "exact")] * 2)
 
 
 def test_a_wrong_mode():

@@ -104,6 +104,28 @@ def test_custom_functions_in_a_region_that_has_ended(dtype, monkeypatch):
     assert_as_on_cpu(program)
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad
+
+
+def test_a_gradient_shares_no_memory_with_what_python_returned():
+    def program(device):
+        a, b, hooked, constant = leaf(device), leaf(device), leaf(device), leaf(device).detach()
+        hooked.register_hook(lambda grad: constant)
+        for _ in range(2):
+            total = StraightThrough.apply(a) + StraightThrough.apply(b) + hooked
+            (total * constant).sum().backward()
+        return a.grad, b.grad, hooked.grad, constant
+
+    assert_as_on_cpu(program)
+
+
 def test_hooks():
     def program(device):
         seen, layer, x = [], nn.Linear(3, 2).to(device, F64), leaf(device)

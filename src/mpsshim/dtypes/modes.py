@@ -6,8 +6,10 @@ A region decides first, then `MPSSHIM_FLOAT64`. Under `auto`, library patches ch
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, ParamSpec, TypeVar
+import inspect
+import types
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from mpsshim.base import settings
 from mpsshim.base.settings import FLOAT64_MODES, Float64Mode
@@ -28,11 +30,14 @@ class Region(NamedTuple):
 NO_REGION = Region()
 
 _region = contextvars.ContextVar("float64_region", default=NO_REGION)
+_outer_regions: contextvars.ContextVar[tuple[Region, ...]] = contextvars.ContextVar(
+    "outer_float64_regions", default=()
+)
 _choosers: dict[str, None] = {}  # the patches that want `exact` for the whole process
 _preparations: dict[str, Callable[[], None]] = {}
 
 
-def float64(mode: Float64Mode) -> "contextlib._GeneratorContextManager[None]":
+def float64(mode: Float64Mode) -> "Choice":
     """Choose what float64 on MPS becomes inside a `with` block or a decorated function.
 
     `"exact"` keeps it, computed on the CPU; `"narrow"` makes it float32; `"auto"` narrows except
@@ -43,16 +48,16 @@ def float64(mode: Float64Mode) -> "contextlib._GeneratorContextManager[None]":
     word = mode.strip().lower()
     for known in FLOAT64_MODES:
         if word == known:
-            return _changed(mode=known)
+            return Choice(mode=known)
     raise ValueError(
         f"no float64 mode is called {mode!r}; did you mean {nearest(word, FLOAT64_MODES)!r}? "
         f"There are: {', '.join(FLOAT64_MODES)}"
     )
 
 
-def exact_for(patch: str) -> "contextlib._GeneratorContextManager[None]":
+def exact_for(patch: str) -> "Choice":
     """A region in which a patch chooses `exact`, unless the user has chosen otherwise."""
-    return _changed(chooser=patch)
+    return Choice(chooser=patch)
 
 
 def choose_exact(edits: Edits) -> None:
@@ -114,8 +119,85 @@ def prepare() -> None:
             action()
 
 
-@contextlib.contextmanager
-def _changed(mode: Float64Mode | None = None, chooser: str | None = None) -> Iterator[None]:
-    outer = _region.get()
-    with resumed(Region(mode or outer.mode, chooser or outer.chooser)):
-        yield
+class Choice:
+    """A region, as a context manager and as a decorator. One can be used any number of times."""
+
+    def __init__(self, mode: Float64Mode | None = None, chooser: str | None = None) -> None:
+        self._mode, self._chooser = mode, chooser
+
+    def __enter__(self) -> None:
+        _outer_regions.set((*_outer_regions.get(), _region.get()))
+        _region.set(self._region_here())
+        prepare()
+
+    def __exit__(self, *error: object) -> None:
+        if outer := _outer_regions.get():  # a generator may be closed in another thread
+            _region.set(outer[-1])
+            _outer_regions.set(outer[:-1])
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        """A generator or a coroutine is in the region while it runs, and its caller never is."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with resumed(self._region_here()):
+                return function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            return (yield from _Paused(self._region_here()).run(call(*args, **kwargs)))
+
+        async def wait(*args: Any, **kwargs: Any) -> Any:
+            return await _Paused(self._region_here()).run(call(*args, **kwargs))
+
+        async def generate_and_wait(*args: Any, **kwargs: Any) -> Any:
+            paused, generator = _Paused(self._region_here()), call(*args, **kwargs)
+            step = generator.asend(None)
+            with contextlib.suppress(StopAsyncIteration):
+                while True:
+                    item = await paused.run(step)
+                    try:
+                        step = generator.asend((yield item))
+                    except BaseException as error:
+                        step = generator.athrow(error)
+
+        wrapper: Callable[..., Any] = call
+        if inspect.isgeneratorfunction(function):
+            wrapper = generate
+        elif inspect.iscoroutinefunction(function):
+            wrapper = wait
+        elif inspect.isasyncgenfunction(function):
+            wrapper = generate_and_wait
+        return functools.wraps(function)(wrapper)
+
+    def _region_here(self) -> Region:
+        outer = _region.get()
+        return Region(self._mode or outer.mode, self._chooser or outer.chooser)
+
+
+class _Paused:
+    """Keeps a generator's or a coroutine's region, and its open blocks, while it is suspended."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._outer_regions: tuple[Region, ...] = ()
+
+    @types.coroutine
+    def run(self, steps: Any) -> Generator[Any, Any, Any]:
+        advance, value = steps.send, None
+        while True:
+            try:
+                item = self._step(advance, value)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                advance, value = steps.send, (yield item)
+            except BaseException as error:
+                advance, value = steps.throw, error
+
+    def _step(self, advance: Callable[[Any], Any], value: Any) -> Any:
+        token = _outer_regions.set(self._outer_regions)
+        with resumed(self._region):
+            try:
+                return advance(value)
+            finally:
+                self._region, self._outer_regions = _region.get(), _outer_regions.get()
+                _outer_regions.reset(token)

@@ -11,6 +11,7 @@ from mpsshim.dtypes.request import double_of
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import plain_to, version_of, without_torch_function
 from mpsshim.pytorch.operands import CPU
+from mpsshim.pytorch.subclasses import storage_of
 
 
 @dataclasses.dataclass
@@ -109,4 +110,4 @@ class WideCopies:
 
 def _storage_id(t: Tensor) -> int:
     """torch keeps one Python object for a storage for as long as the storage lives."""
-    return id(t.untyped_storage()) if operands.has_values(t) else id(t)
+    return id(storage_of(t)) if operands.has_values(t) else id(t)

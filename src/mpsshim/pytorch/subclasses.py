@@ -20,6 +20,7 @@ MAKE_SUBCLASS = place(_PART, ":Tensor._make_subclass")
 FUNCTION_BASE = find(_PART, "autograd.function:_SingleLevelFunction")
 CHECKPOINT_FORWARD = "_checkpoint_without_reentrant_generator"  # in torch.utils.checkpoint
 DATA: Any = vars(TensorBase)["data"]
+storage_of = TensorBase.untyped_storage  # below any wrapper
 _is_excluded = find(_PART, ":_C._dispatch_tls_is_dispatch_key_excluded")
 _key = find(_PART, ":_C._dispatch_key_parse", lambda name: None)("PythonTLSSnapshot")
 _use_count = find("reusing downloads of leaves", ":_C._storage_Use_Count")
@@ -44,5 +45,5 @@ def is_only_user_of_storage(t: Tensor) -> bool:
     """False where that cannot be known, as in torch 2.5."""
     if not has("reusing downloads of leaves"):
         return False
-    storage = t.untyped_storage()
+    storage = storage_of(t)
     return bool(_use_count(storage._cdata) <= 2)  # the tensor, and the Python storage object

@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils.hooks import BackwardHook
 
 from mpsshim.dtypes import modes
-from mpsshim.dtypes.hosted import transfers, work
+from mpsshim.dtypes.hosted import bypasses, transfers, work
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
 from mpsshim.patching import proxies
 from mpsshim.patching.edits import Edits
@@ -45,6 +45,7 @@ class _Call(NamedTuple):
 
 
 def install(edits: Edits) -> None:
+    edits.optional("exact float64 in constructors and recurrent layers", bypasses.install)
     backward_engine.run_inside(edits, _resume_subclasses)
     backward_engine.adjust_seeds(edits, _seeds_for_engine)
     edits.set(subclasses.FUNCTION_BASE, "apply", classmethod(_apply))
@@ -79,6 +80,7 @@ def _resume_subclasses(outputs: Sequence[Any]) -> Any:
     """Turn subclass handling on again for the pass, so that hooks see what the program sees."""
     if any(slot and slot.is_on_device for slot in _slots(outputs)):
         work.count_device_round()
+    transfers.release_leaves()
     return subclasses.with_subclasses() if _subclasses_were_on.get() else None
 
 
@@ -119,7 +121,8 @@ def _for_engine(gradient: Any, slot: _Slot | None) -> Any:
             return transfers.upload(plain_to(gradient, slot.dtype))
         if slot.is_hosted and gradient.is_mps:
             return plain_to(transfers.download(gradient), slot.dtype)
-    return alias(gradient) if isinstance(gradient, Hosted) else gradient
+        # Not an alias: autograd would take that for its own, and add later gradients into it.
+        return Tensor.clone(gradient) if isinstance(gradient, Hosted) else gradient
 
 
 def _each(convert: Function, gradients: Any, slots: list[_Slot | None]) -> Any:
@@ -180,7 +183,8 @@ def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     hosted_inputs = [arg for arg in args if isinstance(arg, Hosted)]
     with without_subclasses():
         for t in outputs:  # an input that is returned as it is comes back as a new, plain view
-            if type(t) is Tensor and any(operands.share_memory(t, h) for h in hosted_inputs):
+            is_plain = type(t) is Tensor and t.is_cpu
+            if is_plain and any(operands.share_memory(t, h) for h in hosted_inputs):
                 host(t)
         nodes = (t.grad_fn for t in outputs if isinstance(t, Tensor))
         node: Any = next((n for n in nodes if isinstance(n, BackwardCFunction)), None)

@@ -9,11 +9,16 @@ from mpsshim.dtypes.hosted import transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, host, set_data
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, schemas
+from mpsshim.pytorch import internals, operands, schemas
 from mpsshim.pytorch.internals import without_torch_function
 from mpsshim.pytorch.subclasses import DATA
 
-_UNCOUNTED_WRITERS = r"^(batch_norm|instance_norm|native_batch_norm|_fused_\w+_|_amp_\w+_)\("
+_UNCOUNTED_WRITERS = r"^(\w*(batch|instance)_norm(?!\w*backward)\w*|_fused_\w+_|_amp_\w+_)\("
+# Each gives an alias that has a version of its own. `copy.copy` goes through `untyped_storage`.
+_MAKE_ALIASES = (
+    *("set_", "untyped_storage", "__dlpack__"),
+    *("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"),
+)
 
 
 class _Data(property):
@@ -27,6 +32,9 @@ def install(edits: Edits) -> None:
         edits.set(owner, "data", _Data(_get_data, _set_data))
     for name in schemas.op_names(_UNCOUNTED_WRITERS):
         edits.wrap_if_present(torch, name, _forget_copies)
+    for name in _MAKE_ALIASES:
+        for home in (Tensor, torch):
+            edits.wrap_if_present(home, name, _note_aliases)
     edits.wrap(torch.utils, "swap_tensors", _forget_copies)
     edits.put(transfers.writes_are_watched, edits.name, None)
     edits.on_undo(transfers.forget_all)
@@ -44,18 +52,27 @@ def _get_data(t: Tensor) -> Any:
 
 def _set_data(t: Tensor, value: Tensor) -> None:
     """This can also make a tensor hosted, which is how `Module.to` converts a parameter."""
-    with without_torch_function():
-        for each in (t, value):
-            if isinstance(each, Hosted) or getattr(each, "is_mps", False):
-                transfers.note_alias(each)
+    _tell(transfers.note_alias, (t, value))
     if isinstance(t, Hosted) or isinstance(value, Hosted):
         set_data(t, value)
     else:
         DATA.__set__(t, value)
 
 
+def _note_aliases(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    _tell(transfers.note_alias, (args, kwargs))
+    return function(*args, **kwargs)
+
+
 def _forget_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    finally:
-        transfers.forget_all()
+    """Before the call, since torch refuses to swap a tensor that has a weak reference."""
+    if transfers.has_copies():
+        _tell(transfers.forget, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _tell(note: Function, arguments: Any) -> None:
+    with without_torch_function():
+        for t in operands.tensors(arguments):
+            if isinstance(t, Hosted) or t.is_mps:
+                note(t)

@@ -30,6 +30,7 @@ def install() -> None:
         "__reduce_ex__": saving.reduce,
         "grad": property(_grad, _assign_grad, lambda t: _assign_grad(t, None)),
         "requires_grad": property(_reader(_requires_grad.__get__), _requires_grad.__set__),
+        **{name: _complex_part(name) for name in ("real", "imag")},
         **{name: property(_reader(vars(TensorBase)[name].__get__)) for name in _ATTRIBUTES},
         **{name: _query(getattr(TensorBase, name)) for name in _QUERIES},
         **{name: _operator(name) for name in _OPERATORS},
@@ -56,6 +57,12 @@ def _assign_grad(t: Tensor, grad: Tensor | None) -> None:
         call_without_subclasses(_set_grad, (), (t, None))
     else:
         _set_grad(t, grad)
+
+
+def _complex_part(name: str) -> property:
+    """torch's own setter copies in C++, where it cannot cross between the two places."""
+    get = vars(TensorBase)[name].__get__
+    return property(get, lambda t, value: get(t).__setitem__(..., value))
 
 
 def _operator(name: str) -> Function:

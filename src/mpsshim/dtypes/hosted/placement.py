@@ -13,7 +13,7 @@ from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import DOUBLES, double_of
 from mpsshim.patching import proxies
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import mapping, operands, signatures
+from mpsshim.pytorch import internals, mapping, operands, signatures
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import Args, Kwargs, is_inexact
 from mpsshim.recording import events, float64_work
@@ -25,7 +25,8 @@ _ROUND_SCALARS = {
     *("where", "fill", "masked_fill", "index_fill", "clip", "multiply", "divide", "subtract"),
     *("truediv", "floordiv", "mod", "rsub", "setitem"),
 }
-# The CPU refuses float64 beside float32 in these. Listing them saves a download to find that out.
+# The CPU refuses these if their first two operands differ in precision. Listing them saves a
+# download to find that out.
 _NEED_ONE_DTYPE = {
     *("linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
@@ -33,7 +34,8 @@ _NEED_ONE_DTYPE = {
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"),
 }
 # These promote to float64 going forward, and their backward then refuses the mix.
-_NEED_WIDENING = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"}
+_NEED_WIDENING = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "addr"}
+_KEEP_FIRST_DTYPE = {"huber_loss", "soft_margin_loss"}
 
 
 def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -91,10 +93,16 @@ def settle(t: Tensor) -> Tensor:
     if not t.is_cpu or isinstance(t, Hosted):
         return t
     is_dense = t.layout is torch.strided and not t.is_nested
-    if is_inexact(t) and t.dtype not in DOUBLES and is_dense and t.element_size() > 1:
+    is_narrow = is_inexact(t) and t.dtype not in DOUBLES and is_dense and t.element_size() > 1
+    if is_narrow and not _is_view_of_hosted(t):
         is_leaf = t.requires_grad and t.is_leaf
         return transfers.upload(t.detach()).requires_grad_() if is_leaf else _upload(t)
     return host(t)
+
+
+def _is_view_of_hosted(t: Tensor) -> bool:
+    """As a slice of `x.view(torch.float32)` is, which must stay with its memory."""
+    return isinstance(internals.base_of(t), Hosted)
 
 
 def _upload(t: Tensor) -> Tensor:
@@ -156,9 +164,12 @@ def _run_with_mixed_precision(
         in_one_precision = functools.partial(run_on_cpu, function, args, kwargs, widen=True)
     else:
         in_one_precision = functools.partial(_run_narrowed, function, args, kwargs, name)
+    inexact = [t for t in operands.tensors((args, kwargs)) if is_inexact(t)]
     if name in _NEED_WIDENING:
-        return run_on_cpu(function, args, kwargs, widen=True)
-    if name in _NEED_ONE_DTYPE:
+        result = run_on_cpu(function, args, kwargs, widen=True)
+        keeps_dtype = name in _KEEP_FIRST_DTYPE and not written
+        return settle(plain_to(result, inexact[0].dtype)) if keeps_dtype else result
+    if name in _NEED_ONE_DTYPE and inexact[0].dtype is not inexact[1].dtype:
         return in_one_precision()
     try:
         return run_on_cpu(function, args, kwargs)

@@ -28,6 +28,13 @@ from mpsshim.pytorch.subclasses import (
 class Hosted(Tensor):
     plain_class: type[Tensor] = Tensor  # what it would be on the CPU
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """`type(x)(data)` is hosted if the data is, whatever `x` was."""
+        made: Any = cls.plain_class.__new__(cls.plain_class, *args, **kwargs)
+        if not isinstance(made, cls):  # otherwise Python makes this call
+            made.__init__(*args, **kwargs)
+        return made
+
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return MPS if subclasses_are_on() else CPU

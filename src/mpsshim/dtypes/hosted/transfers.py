@@ -1,11 +1,12 @@
 """Copy tensors between the CPU and the real device, count that, and copy nothing twice.
 
 A copy is reused while neither side has been written. torch counts most writes in a tensor's
-version. `invalidation.py` covers the rest: aliases made by `.data`, and kernels that count nothing.
+version. `invalidation.py` covers the rest: aliases such as `.data`, and kernels that count nothing.
 """
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,14 +16,17 @@ from mpsshim.dtypes.hosted import work
 from mpsshim.pytorch import internals, operands, subclasses
 from mpsshim.pytorch.internals import plain_to, version_of
 from mpsshim.pytorch.operands import CPU, MPS
+from mpsshim.pytorch.subclasses import storage_of
 
-_MOST_COPIES = 256  # a copy of a leaf keeps the leaf alive, through its gradient's way back
+_MOST_COPIES = 256
 
 
 class _Copy(NamedTuple):
     original: "weakref.ref[Tensor]"
     copy: Tensor
     versions: tuple[int, int]
+    storages: tuple[int, int]  # their ids: torch keeps one Python object while a storage lives
+    is_of_leaf: bool
 
 
 _copies: dict[int, _Copy] = {}
@@ -66,16 +70,27 @@ def for_reading(t: Tensor) -> Tensor:
 
 def note_alias(t: Tensor) -> None:
     """Note that `t` has an alias, or new memory, whose writes its version will not count."""
+    if not (t.is_leaf and internals.base_of(t) is t) and operands.has_values(t):
+        _aliased.add(storage_of(t))
+    forget(t)
+
+
+def forget(t: Tensor) -> None:
+    """Forget the copies of every tensor in `t`'s memory."""
     _copies.pop(id(t), None)
-    base = internals.base_of(t)
-    if not (t.is_leaf and base is t) and operands.has_values(t):
-        _aliased.add(t.untyped_storage())
     if _copies and operands.has_values(t):
-        storage = t.untyped_storage()
-        for key, known in list(_copies.items()):
-            original = known.original()
-            if original is not None and original.untyped_storage() is storage:
-                _copies.pop(key, None)
+        storage = id(storage_of(t))
+        _forget_where(lambda known: storage in known.storages)
+
+
+def release_leaves() -> None:
+    """Forget the copies that keep their original alive, through its gradient's way back."""
+    if _copies:
+        _forget_where(lambda known: known.is_of_leaf and known.copy.requires_grad)
+
+
+def has_copies() -> bool:
+    return bool(_copies)
 
 
 def forget_all() -> None:
@@ -96,12 +111,13 @@ def _has_no_hidden_alias(t: Tensor) -> bool:
     if t.is_leaf:
         return subclasses.is_only_user_of_storage(t)
     base = internals.base_of(t)
-    return not base.is_leaf and t.untyped_storage() not in _aliased
+    return not base.is_leaf and storage_of(t) not in _aliased
 
 
 def _is_current(known: _Copy, t: Tensor) -> bool:
     has_history = known.copy.requires_grad
     suits = has_history == t.requires_grad or not (has_history or torch.is_grad_enabled())
+    suits = suits and known.is_of_leaf == t.is_leaf  # `detach_` counts no write
     unwritten = known.versions == (version_of(t), version_of(known.copy))
     return suits and unwritten and known.original() is t and known.copy.is_mps != t.is_mps
 
@@ -111,9 +127,17 @@ def _remember(t: Tensor, copy: Tensor) -> None:
     _copies.pop(key, None)
     if len(_copies) >= _MOST_COPIES:
         _copies.pop(next(iter(_copies.copy())), None)
-    original = weakref.ref(t, functools.partial(_forget, key))
-    _copies[key] = _Copy(original, copy, (version_of(t), version_of(copy)))
+    original = weakref.ref(t, functools.partial(_forget_dead, key))
+    versions = version_of(t), version_of(copy)
+    storages = id(storage_of(t)), id(storage_of(copy))
+    _copies[key] = _Copy(original, copy, versions, storages, t.is_leaf)
 
 
-def _forget(key: int, dead: object) -> None:
+def _forget_where(is_stale: Callable[[_Copy], bool]) -> None:
+    for key, known in _copies.copy().items():
+        if is_stale(known):
+            _copies.pop(key, None)
+
+
+def _forget_dead(key: int, dead: object) -> None:
     _copies.pop(key, None)

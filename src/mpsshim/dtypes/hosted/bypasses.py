@@ -1,0 +1,69 @@
+"""Cover the places where torch takes a hosted tensor and does not ask its `__torch_function__`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Variable
+
+from mpsshim.dtypes.hosted import placement
+from mpsshim.dtypes.hosted.tensor import host, is_hosted, set_data
+from mpsshim.dtypes.request import DOUBLES
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import operands
+from mpsshim.pytorch.subclasses import without_subclasses
+
+
+def install(edits: Edits) -> None:
+    # Not `Tensor.__new__` too: the compiler knows that function by its identity.
+    edits.set(Variable, "__new__", staticmethod(_new_variable))
+    for owner in (torch, torch.utils.dlpack):
+        edits.wrap(owner, "from_dlpack", _from_dlpack)
+    edits.wrap(torch.nested, "nested_tensor", _nested_tensor)
+    edits.wrap(Tensor, "new_tensor", _new_tensor)
+    edits.wrap(Tensor, "set_", _set)
+    edits.wrap(nn.RNNBase, "check_input", _check_input)
+
+
+def _new_variable(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    made: Any = super(Variable, cls).__new__(cls, *args, **kwargs)
+    return host(made) if is_hosted(args[0] if args else kwargs.get("data")) else made
+
+
+def _new_tensor(new_tensor: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Older releases take the device from the data, which they read in C++."""
+    if is_hosted(args[0] if args else kwargs.get("data")) and t.is_mps:
+        kwargs["device"] = kwargs.get("device") or operands.MPS
+    return new_tensor(t, *args, **kwargs)
+
+
+def _from_dlpack(from_dlpack: Function, /, *args: Any, **kwargs: Any) -> Any:
+    made = from_dlpack(*args, **kwargs)
+    return host(made) if args and is_hosted(args[0]) and kwargs.get("device") is None else made
+
+
+def _nested_tensor(make: Function, /, *args: Any, **kwargs: Any) -> Any:
+    has_values = any(is_hosted(t) and t.dtype in DOUBLES for t in operands.tensors((args, kwargs)))
+    if not has_values or torch.device(kwargs.get("device") or "mps").type != "mps":
+        return make(*args, **kwargs)
+    with without_subclasses():
+        return placement.run_on_cpu(make, args, {**kwargs, "device": operands.CPU})
+
+
+def _set(set_: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A mask or an index may be in either place. The target moves to its source's."""
+    source = next(operands.tensors((args, kwargs)), target)
+    is_in_other_place = is_hosted(source) != is_hosted(target) and source.is_mps and target.is_mps
+    if is_in_other_place and source.dtype is target.dtype:
+        set_data(target, source)
+    return set_(target, *args, **kwargs)
+
+
+def _check_input(check: Function, rnn: nn.RNNBase, data: Tensor, /, *args: Any) -> Any:
+    """Let float64 beside float32 reach the op, which narrows it as `linear` does."""
+    weight: Any = getattr(rnn, "weight_ih_l0", data)
+    is_mixed = {data.dtype, weight.dtype} == {torch.float64, torch.float32}
+    if is_mixed and data.is_mps and weight.is_mps:
+        data = torch.empty(data.shape, dtype=weight.dtype, device="meta")
+    return check(rnn, data, *args)
