@@ -42,7 +42,7 @@ WHOLE_NAMES = {
 }
 PARTS_OF_NAMES = {
     "private functions": device_align._PRIVATE,
-    "uncheckable": sampling._UNCHECKABLE,
+    "uncheckable": sampling._NO_VALUES + sampling._READS_STORAGE,
     "backend-specific": sampling._BACKEND_SPECIFIC,
     "not unique": comparison._NOT_UNIQUE,
 }

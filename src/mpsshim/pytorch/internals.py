@@ -304,7 +304,7 @@ def _replace_native_function(name: str, old: object, new: Any) -> None:
     """
     if getattr(_native_table, name, None) is old and getattr(torch, name, None) is new:
         (entries,) = gc.get_referents(vars(_native_table))  # the dict behind the read-only view
-        entries[name] = staticmethod(new)
+        entries[name] = staticmethod(new)  # type: ignore[arg-type]
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(_native_table))
 
 
