@@ -14,13 +14,13 @@ from torch import Tensor
 from mpsshim.base import mps_errors, settings
 from mpsshim.dtypes import modes, narrowing
 from mpsshim.dtypes.damage import checked_cast
-from mpsshim.dtypes.hosted import hosting, support
+from mpsshim.dtypes.hosted import hosting, support, symbolic
 from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
 from mpsshim.dtypes.request import DOUBLES, Request
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
-from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch import compiler, internals, operands
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
 from mpsshim.recording import events
@@ -72,9 +72,12 @@ def can_host() -> bool:
 
 
 def policy_for(asked: Request) -> DtypePolicy:
-    if asked.dtype in DOUBLES and modes.is_exact() and can_host():
+    if asked.dtype not in DOUBLES:
+        return narrowing
+    symbolic.mode_guard.add()
+    if modes.is_exact() and can_host():
         support.ensure()
-        return hosting
+        return symbolic if compiler.active_fake_mode() else hosting
     return narrowing
 
 

@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import gc
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
@@ -31,6 +31,8 @@ Part = Literal[
     "the default device",
     "the identity of wrapped functions",
     "exact float64",
+    "exact float64 in torch.func",
+    "exact float64 in torch.compile",
     "reusing downloads of leaves",
 ]
 Place = tuple[Any, str]  # an owner, and the name under which it holds a function to be wrapped
@@ -269,22 +271,6 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 def forget_allowed_globals() -> None:
     """Make `weights_only` loading look its functions up again, so that it finds the wrapped ones."""
     _allowed_globals.cache_clear()
-
-
-# TorchScript, which a release may not have at all
-
-SCRIPT_CLASSES = [
-    find("TorchScript", ":_C.ScriptFunction"),
-    find("TorchScript", ":_C.ScriptMethod"),
-]
-_script_state = find("TorchScript", ":_C._jit_debug_module_iterators")
-
-
-def state_of_script(script: Any) -> Iterator[Tensor]:
-    """The parameters and buffers that a scripted method can read; a function has none."""
-    if isinstance(script, SCRIPT_CLASSES[1]):
-        state = _script_state(script.owner)
-        yield from (*state["parameters_r"], *state["buffers_r"])
 
 
 # Functions that torch's own Python code calls by a private name

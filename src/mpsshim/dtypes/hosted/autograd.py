@@ -26,6 +26,7 @@ from mpsshim.pytorch.subclasses import subclasses_are_on, without_subclasses
 
 _SAVED_TENSORS: Any = BackwardCFunction.saved_tensors
 _subclasses_were_on = contextvars.ContextVar("subclasses_were_on", default=False)
+_inputs_of_function: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("inputs")
 
 
 class _Slot(NamedTuple):
@@ -50,6 +51,7 @@ def install(edits: Edits) -> None:
     backward_engine.adjust_seeds(edits, _seeds_for_engine)
     edits.set(subclasses.FUNCTION_BASE, "apply", classmethod(_apply))
     edits.wrap(BackwardCFunction, "apply", _run_backward_of_function)
+    edits.wrap(BackwardCFunction, "apply_jvp", _run_jvp_of_function)
     edits.wrap(FunctionCtx, "save_for_backward", _save_for_backward)
     edits.set(BackwardCFunction, "saved_tensors", property(_saved_tensors))
     edits.wrap(Tensor, "register_hook", _register_in_region)
@@ -176,7 +178,11 @@ def _adapt_module_hooks(setup: Function, hooks: Any, results: Any, /) -> Any:
 
 
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = super(subclasses.FUNCTION_BASE, cls).apply(*args, **kwargs)
+    token = _inputs_of_function.set(args)
+    try:
+        result = super(subclasses.FUNCTION_BASE, cls).apply(*args, **kwargs)
+    finally:
+        _inputs_of_function.reset(token)
     if not subclasses_are_on():
         return result
     outputs = result if isinstance(result, tuple) else (result,)
@@ -200,6 +206,15 @@ def _run_backward_of_function(apply: Function, node: Any, /, *gradients: Any) ->
     with modes.resumed(call.region):
         results = apply(node, *_each(_for_python, gradients, call.outputs))
     return _each(_for_engine, results, call.inputs)
+
+
+def _run_jvp_of_function(apply: Function, node: Any, /, *tangents: Any) -> Any:
+    """This runs inside `apply`. Its saved tensors are others than backward's, and keep their class."""
+    for_backward, node.mpsshim_saved = getattr(node, "mpsshim_saved", None), None
+    try:
+        return apply(node, *_each(_for_python, tangents, _slots(_inputs_of_function.get(()))))
+    finally:
+        node.mpsshim_saved = for_backward
 
 
 def _save_for_backward(save: Function, context: Any, /, *tensors: Any) -> Any:

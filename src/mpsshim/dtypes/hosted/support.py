@@ -7,7 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from mpsshim.dtypes import modes
-from mpsshim.dtypes.hosted import autograd, invalidation, members, optimizers
+from mpsshim.dtypes.hosted import (
+    autograd,
+    compiling,
+    invalidation,
+    members,
+    optimizers,
+    scripts,
+    transforms,
+)
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -31,6 +39,14 @@ def ensure() -> None:
             edits.optional("reusing downloads", invalidation.install)
             edits.optional("exact float64 in hooks and custom functions", autograd.install)
             edits.optional("exact float64 in fused optimizers", optimizers.install)
+            edits.optional("exact float64 in TorchScript", scripts.install)
+            edits.optional("exact float64 in torch.compile", compiling.install)
+            edits.optional("exact float64 in torch.func", transforms.install)
+
+
+def is_in_use() -> bool:
+    """Whether there may be hosted tensors."""
+    return bool(_complete_class.cache_info().currsize)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsshim.pytorch import compiler, functorch
 from mpsshim.pytorch.internals import TensorBase
 from mpsshim.pytorch.operands import CPU, MPS
 from mpsshim.pytorch.subclasses import (
@@ -72,7 +73,10 @@ def is_hosted(value: object) -> bool:
 
 def host(t: Tensor) -> Tensor:
     """Mark a CPU tensor as hosted. Assigning the class keeps its identity and adds no graph node."""
-    t.__class__ = Hosted if type(t) is Tensor else hosted_class(type(t))
+    if type(t) is Tensor:
+        t.__class__ = Hosted
+    elif not compiler.is_symbolic(t):
+        t.__class__ = hosted_class(type(t))
     return t
 
 
@@ -103,10 +107,13 @@ def set_data(t: Tensor, value: Tensor) -> None:
 def alias(t: Tensor) -> Tensor:
     """A plain tensor of the same memory and history, which can be marked without marking `t`."""
     with without_subclasses():
+        is_dense = t.layout is torch.strided
+        if is_dense and functorch.may_carry_more(t):
+            with torch.enable_grad():
+                return Tensor.view_as(t, t)
         if not t.requires_grad:
             return Tensor.detach(t)
         with torch.enable_grad():
-            is_dense = t.layout is torch.strided
             return TensorBase.as_subclass(t, Tensor) if is_dense else Tensor.clone(t)
 
 

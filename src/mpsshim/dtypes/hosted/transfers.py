@@ -36,7 +36,7 @@ writes_are_watched: dict[str, None] = {}  # has an entry while `invalidation.py`
 
 def download(t: Tensor) -> Tensor:
     """A new CPU copy of a device tensor."""
-    copy = plain_to(t, CPU)
+    copy = plain_to(t, CPU, copy=True)  # in a trace, the flag tells it from the program's own move
     work.count_crossing(copy, to_cpu=True)
     return copy
 

@@ -1,67 +1,88 @@
-"""Narrow inside TorchScript, whose interpreter calls ops without passing through Python.
+"""Handle float64 inside TorchScript, whose interpreter calls ops without passing through Python.
 
-A scripted function runs under a dispatch mode if its graph can ask for a dtype and the call
-involves MPS. Others pay one look-up.
+A call that can put float64 on MPS is narrowed by a dispatch mode or, if it is to be exact, runs on
+the CPU. Any other call is made as it is.
 """
 
-import re
-import weakref
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes import policy
+from mpsshim.base import versions
+from mpsshim.dtypes import modes, policy
 from mpsshim.dtypes.entry import operators
+from mpsshim.dtypes.hosted import scripts as exact_scripts
+from mpsshim.dtypes.hosted import support
+from mpsshim.dtypes.hosted.tensor import is_hosted
+from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch import internals, kernels, operands, scripts
 from mpsshim.pytorch.internals import OpOverload
+from mpsshim.pytorch.operands import Args, Kwargs
 
 aten = torch.ops.aten
 _PATCH = "narrow_float64"
-# 7 and 10 are the numbers of float64 and complex128; the ops take a dtype from another tensor.
-_MAY_WIDEN = (
-    r"int = prim::Constant\[value=(7|10)\]|\b(Complex)?Double\(|prim::(dtype|GetAttr\[name=.\w*dtype)"
-    r"|aten::(to|type_as|copy_|as_tensor|promote_types|\w+_like)\("
-)
-_graphs: "weakref.WeakKeyDictionary[Any, tuple[bool, bool]]" = weakref.WeakKeyDictionary()
 
 
 def install(edits: Edits) -> None:
     internals.require("dispatch modes")
-    for kind in internals.SCRIPT_CLASSES:
+    for kind in scripts.CLASSES:
         edits.wrap(kind, "__call__", _call)
 
 
 def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if script not in _graphs:
-        text = str(script.inlined_graph)
-        takes_dtype = any(str(a.type) in ("int", "Optional[int]") for a in script.schema.arguments)
-        _graphs[script] = (takes_dtype or bool(re.search(_MAY_WIDEN, text)), "mps" in text)
-    may_widen, names_mps = _graphs[script]
-    if (may_widen or torch.get_default_dtype() is torch.float64) and (
-        names_mps or _involves_mps(script, args, kwargs)
-    ):
-        with _Narrowing():
+    facts = scripts.facts_of(script)
+    if facts is None:
+        return call(script, *args, **kwargs)
+    owner = scripts.owner_of(script) if facts.attributes else None
+    given = [*args, *kwargs.values()]
+    if facts.attributes and _mps_may_hold_state():
+        with exact_scripts.state_lock:
+            given += (scripts.read(owner, path) for path in facts.attributes)
+    found = [*operands.tensors(given), *facts.constants]
+    if not (facts.names_mps or any(t.is_mps for t in found) or any(map(operands.names_mps, given))):
+        return call(script, *args, **kwargs)
+    is_exact = modes.is_exact() and policy.can_host()
+    widens = _may_widen(facts, given)
+    if any(map(is_hosted, found)) or (is_exact and widens):
+        support.ensure()
+        return exact_scripts.run(functools.partial(call, script), owner, facts, args, kwargs)
+    if widens or any(t.dtype in DOUBLES for t in facts.constants):
+        with modes.float64("narrow"), _Narrowing():
             return call(script, *args, **kwargs)
     return call(script, *args, **kwargs)
 
 
-def _involves_mps(script: Any, args: operands.Args, kwargs: operands.Kwargs) -> bool:
-    values = (*args, *kwargs.values())
-    if any(isinstance(v, (str, torch.device)) and str(v).startswith("mps") for v in values):
-        return True
-    if any(t.is_mps for t in operands.tensors(values)):
-        return True
-    return any(t.is_mps for t in internals.state_of_script(script))
+def _mps_may_hold_state() -> bool:
+    """A program that has put nothing on MPS is spared the look at its modules."""
+    return support.is_in_use() or (
+        versions.mps_available() and torch.mps.current_allocated_memory() > 0
+    )
 
 
-class _Narrowing(internals.LightDispatchMode):
-    def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+def _may_widen(facts: scripts.Facts, given: list[Any]) -> bool:
+    """A trace's 0-dim float64 constants do not count: they stand for Python numbers."""
+    data = (*operands.tensors(given), *(t for t in facts.constants if t.dim()))
+    return (
+        facts.names_double
+        or torch.get_default_dtype() is torch.float64
+        or any(t.dtype in DOUBLES for t in data)
+        or (facts.takes_dtype and _names_double(given))
+    )
+
+
+def _names_double(value: Any) -> bool:
+    """Whether a value is, or holds, float64 or complex128: as a dtype, or as TorchScript's number."""
+    if isinstance(value, (tuple, list, dict)):
+        return any(map(_names_double, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (torch.dtype, int)) and value in (*DOUBLES, *scripts.DOUBLE_CODES)
+
+
+class _Narrowing(scripts.ScriptMode):
+    def run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if op is kernels.resolve("aten::_to_copy") and isinstance(args[0], Tensor):
             result = policy.convert(args[0], kwargs.get("device"), kwargs.get("dtype"))
             return op(*args, **kwargs) if result is None else result
@@ -82,6 +103,6 @@ class _Narrowing(internals.LightDispatchMode):
         return policy.call(op, args, kwargs, request)
 
 
-def _makes_integers(op: OpOverload, args: operands.Args) -> bool:
+def _makes_integers(op: OpOverload, args: Args) -> bool:
     """Whether a factory without a dtype leaves the default dtype aside, as `arange(3)` does."""
     return not op(*args, device=torch.device("meta")).is_floating_point()

@@ -1,0 +1,32 @@
+"""Keep hosted tensors hosted inside `torch.func`'s transforms.
+
+A transform wraps and unwraps its tensors in C++, which gives results without a class.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from mpsshim.dtypes.hosted import op_table
+from mpsshim.dtypes.hosted.tensor import Hosted, host
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import functorch, internals, operands, subclasses
+
+
+def install(edits: Edits) -> None:
+    internals.require(functorch.PART)
+    for owner, name in functorch.WRAPS_AND_UNWRAPS:
+        edits.wrap(owner, name, keep_hosted)
+    edits.put(op_table.HANDLERS, functorch.CUSTOM_FUNCTION_CALL, _call_custom_function)
+
+
+def keep_hosted(rewrap: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    result = rewrap(t, *args, **kwargs)
+    return operands.map_tensors(host, result) if isinstance(t, Hosted) else result
+
+
+def _call_custom_function(operator: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A custom `autograd.Function` is the program's own code, so it sees what the program sees."""
+    with subclasses.with_subclasses():
+        return functorch.dispatch_to_transform(operator, args, kwargs)
