@@ -190,6 +190,7 @@ def after_enabling(patches):
     with mpsshim.float64("exact"):
         pass  # its wrappers outlive the patch that chose it, since hosted tensors do
     assert {mpsshim.status()[patch.name].state for patch in patches} == {"applied"}
+    outcomes()  # the first narrowing puts on the wrappers that look for ruined values
     return changes(), outcomes()
 
 
@@ -200,6 +201,7 @@ def test_neighbours_in_either_order_and_one_undone(one, other):
         alone = after_enabling([stays])
         after_enabling([goes, stays])
         mpsshim.disable(goes.name)
+        outcomes()
         assert (changes(), outcomes()) == alone
     mpsshim.disable()
     assert not changes()

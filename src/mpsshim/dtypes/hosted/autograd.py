@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils.hooks import BackwardHook
 
 from mpsshim.dtypes import modes
-from mpsshim.dtypes.hosted import bypasses, transfers, work
+from mpsshim.dtypes.hosted import transfers, work
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
 from mpsshim.patching import proxies
 from mpsshim.patching.edits import Edits
@@ -46,7 +46,6 @@ class _Call(NamedTuple):
 
 
 def install(edits: Edits) -> None:
-    edits.optional("exact float64 in constructors and recurrent layers", bypasses.install)
     backward_engine.run_inside(edits, _resume_subclasses)
     backward_engine.adjust_seeds(edits, _seeds_for_engine)
     edits.set(subclasses.FUNCTION_BASE, "apply", classmethod(_apply))

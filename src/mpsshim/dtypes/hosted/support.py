@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mpsshim.dtypes import modes
 from mpsshim.dtypes.hosted import (
     autograd,
+    bypasses,
     compiling,
     invalidation,
     members,
@@ -38,6 +39,7 @@ def ensure() -> None:
             edits.optional("exact float64 in modules", _cover_parameters)
             edits.optional("reusing downloads", invalidation.install)
             edits.optional("exact float64 in hooks and custom functions", autograd.install)
+            edits.optional("exact float64 in constructors and recurrent layers", bypasses.install)
             edits.optional("exact float64 in fused optimizers", optimizers.install)
             edits.optional("exact float64 in TorchScript", scripts.install)
             edits.optional("exact float64 in torch.compile", compiling.install)

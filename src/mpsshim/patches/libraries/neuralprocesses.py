@@ -43,7 +43,7 @@ def probe() -> None:
     expected = nps.loglik(model, *data).float()
     with importlib.import_module("lab").on_device("mps"):
         actual = nps.loglik(model.to("mps"), *(t.to("mps") for t in data))
-    torch.testing.assert_close(actual.cpu(), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(actual.cpu().float(), expected, rtol=1e-3, atol=1e-3)
 
 
 def _objective(function: Any, /, *args: Any, **kwargs: Any) -> Any:
