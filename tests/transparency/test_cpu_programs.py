@@ -19,7 +19,9 @@ def defaults(fresh_start):
     mpsshim.enable()
 
 
-@pytest.mark.parametrize("name", ["sum", "add", "zeros_like", "where", "linalg.vector_norm"])
+@pytest.mark.parametrize(
+    "name", ["sum", "add", "zeros_like", "where", "linalg.vector_norm", "norm"]
+)
 def test_a_wrapped_function_is_itself_in_a_traced_graph(name):
     function = eval(f"torch.{name}")
     operands = {"add": 2, "where": 3}.get(name, 1)
@@ -37,6 +39,24 @@ def test_it_is_itself_for_a_subclass_with_the_shim_on_and_off_again():
     assert torch.mul(x, x) is torch.mul and x.sum() is torch.Tensor.sum
     mpsshim.disable()
     assert torch.mul(x, x) is torch.mul and type(torch.mul) is type(len)
+
+
+def test_a_subclass_that_declines_an_operator_leaves_it_to_the_other_operand():
+    class Declining(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return NotImplemented
+
+    class Number(float):
+        def __rmul__(self, other):
+            return "reflected"
+
+    assert torch.ones(1).as_subclass(Declining) * Number(2) == "reflected"
+
+
+def test_a_module_can_be_passed_by_keyword():
+    layer = nn.Module.double(self=nn.Linear(1, 1))
+    assert nn.Module.to(self=layer, dtype=torch.half).weight.dtype is torch.half
 
 
 def test_modules_that_use_the_names_of_torchs_methods():

@@ -153,6 +153,28 @@ def test_pickling_and_copying(clone, case):
     assert clone(torch.Generator().manual_seed(5)).initial_seed() == 5
 
 
+FUNCTIONS = "torch.add, torch.norm, torch.special.xlogy, torch.jit.load, F.softmax, nn.Module.to"
+
+
+def test_wrapped_functions_are_saved_as_the_same_bytes():
+    yaml = pytest.importorskip("yaml")
+
+    def saved():
+        return [(pickle.dumps(f), cloudpickle.dumps(f), yaml.dump(f)) for f in eval(FUNCTIONS)]
+
+    patched = saved()
+    assert all(pickle.loads(pickle.dumps(f)) is f for f in eval(FUNCTIONS))
+    with mpsshim.disabled():
+        assert saved() == patched
+
+
+def test_a_function_that_warns_can_be_sent_to_a_worker():
+    def task():
+        return warnings
+
+    assert pickle.loads(cloudpickle.dumps(task))() is warnings
+
+
 def test_warnings_point_at_the_caller():
     def lines():
         with warnings.catch_warnings(record=True) as caught:

@@ -39,49 +39,47 @@ def probe() -> None:
     torch.testing.assert_close(layer.to("mps").weight.cpu(), torch.tensor(weights))
 
 
-def _to(to: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _to(to: Function, /, self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     asked = arguments.parse_to(args, kwargs)
     if asked is None or asked.copy:
-        return to(module, *args, **kwargs)
+        return to(self, *args, **kwargs)
     dtype = asked.dtype
     is_valid = dtype is None or dtype.is_floating_point or dtype.is_complex
-    if not (is_valid and _needs_help(module, asked.device, dtype)):
-        return to(module, *args, **kwargs)
+    if not (is_valid and _needs_help(self, asked.device, dtype)):
+        return to(self, *args, **kwargs)
 
     def dtype_for(t: Tensor) -> torch.dtype | None:
         return dtype if operands.is_inexact(t) else None
 
-    return _convert(module, asked.device, dtype_for, asked.named, asked.options)
+    return _convert(self, asked.device, dtype_for, asked.named, asked.options)
 
 
-def _double(double: Callable[[nn.Module], nn.Module], module: nn.Module, /) -> nn.Module:
-    if not _needs_help(module, None, torch.float64):
-        return double(module)
-    return _convert(module, None, lambda t: torch.float64 if t.is_floating_point() else None)
+def _double(double: Callable[[nn.Module], nn.Module], /, self: nn.Module) -> nn.Module:
+    if not _needs_help(self, None, torch.float64):
+        return double(self)
+    return _convert(self, None, lambda t: torch.float64 if t.is_floating_point() else None)
 
 
-def _type(type_: Function, module: nn.Module, /, dst_type: Any) -> Any:
+def _type(type_: Function, /, self: nn.Module, dst_type: Any) -> Any:
     kind, dtype = arguments.parse_type(dst_type)
     device = torch.device(kind) if kind else None
-    if dtype is None or kind == "cuda" or not _needs_help(module, device, dtype):
-        return type_(module, dst_type)
-    return _convert(module, device, lambda t: dtype)
+    if dtype is None or kind == "cuda" or not _needs_help(self, device, dtype):
+        return type_(self, dst_type)
+    return _convert(self, device, lambda t: dtype)
 
 
-def _to_empty(
-    to_empty: Function, module: nn.Module, /, *, device: Any, recurse: bool = True
-) -> Any:
+def _to_empty(to_empty: Function, /, self: nn.Module, *, device: Any, recurse: bool = True) -> Any:
     asked = arguments.parse_to((), {"device": device})
-    if asked is None or not _needs_help(module, asked.device, None):
-        return to_empty(module, device=device, recurse=recurse)
-    names = _names(module)
+    if asked is None or not _needs_help(self, asked.device, None):
+        return to_empty(self, device=device, recurse=recurse)
+    names = _names(self)
 
     def empty(t: Tensor) -> Any:
         if request := policy.request(t.dtype, False, _PATCH, names.get(id(t))):
             return policy.call(torch.empty_like, (t,), {"device": asked.device}, request)
         return torch.empty_like(t, device=asked.device)
 
-    return internals.convert_state(module, empty, recurse=recurse)
+    return internals.convert_state(self, empty, recurse=recurse)
 
 
 def _needs_help(module: nn.Module, device: Device, dtype: torch.dtype | None) -> bool:

@@ -178,7 +178,8 @@ def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: A
     # torch gives `__torch_function__` whatever the extension holds under this name.
     for rebind in further_rebinders:
         rebind(name, old, new)
-    home = getattr(old, "__self__", None)
+    # Pickles, and a Python function's own call of `handle_torch_function`, look where it is defined.
+    home = getattr(old, "__self__", None) or sys.modules.get(getattr(old, "__module__", None) or "")
     if isinstance(home, types.ModuleType) and vars(home).get(new.__name__) is old:
         setattr(home, new.__name__, new)
 

@@ -39,10 +39,9 @@ class Handle(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickled by name, so that it loads where mpsshim is not installed."""
+        if (recipe := _originals_recipe(self)) is not None:
+            return recipe
         owner, name = self._self_home
-        home = sys.modules.get(getattr(self, "__module__", None) or "")
-        if getattr(home, self.__name__, None) is self:
-            return self.__name__  # the very bytes that the original would give
         if isinstance(owner, types.ModuleType):
             return pkgutil.resolve_name, (f"{owner.__name__}:{name}",)
         return getattr, (owner, name)
@@ -101,6 +100,23 @@ def remove_layer(handle: Handle, owner: str) -> bool:
 def original(function: Function) -> Function:
     """The function inside a handle; any other function as it is."""
     return function.__wrapped__ if isinstance(function, Handle) else function
+
+
+def _originals_recipe(handle: Handle) -> Any:
+    """What the original is pickled as, if loading that gives the handle.
+
+    The same bytes keep cache keys, and the allow-lists of `weights_only` loading, valid.
+    """
+    wrapped: Any = handle.__wrapped__
+    is_native = isinstance(wrapped, types.BuiltinFunctionType)
+    recipe = wrapped.__reduce__() if is_native else getattr(wrapped, "__qualname__", "")
+    if isinstance(recipe, str):
+        loaded: object = sys.modules.get(getattr(wrapped, "__module__", None) or "")
+        for name in recipe.split("."):
+            loaded = getattr(loaded, name, None)
+    else:
+        loaded = recipe[0](*recipe[1])
+    return recipe if loaded is handle else None
 
 
 def _link(handle: Handle) -> None:

@@ -1,5 +1,6 @@
 """Keep warnings pointing at the caller's line when a wrapper's frame lies in between."""
 
+import importlib
 import sys
 import threading
 import warnings
@@ -28,6 +29,10 @@ class _WarningsModule(ModuleType):
     @filters.setter
     def filters(self, value: Any) -> None:
         vars(self)["filters"] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle and dill know modules by their exact type."""
+        return importlib.import_module, (self.__name__,)
 
 
 @shared

@@ -14,7 +14,7 @@ from mpsshim.base import settings, versions
 from mpsshim.base.exceptions import StrictError
 from mpsshim.base.settings import Mode
 from mpsshim.base.stderr import nearest, say, warn
-from mpsshim.patching import collector, import_hooks, warning_frames
+from mpsshim.patching import collector, import_hooks, warning_frames, yaml_dumps
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.patch import Patch, State, Status, StatusTable
 from mpsshim.patching.shared_edits import shared
@@ -208,6 +208,7 @@ def _apply(slot: _Slot, code: ModuleType) -> None:
     edits = Edits(slot.patch.name, forced=slot.mode == "on", rank=slot.rank)
     try:
         warning_frames.install(edits)
+        yaml_dumps.install(edits)
         if slot.patch.package != "torch":
             _follow_reloads(edits)
         edits.late = slot.late
