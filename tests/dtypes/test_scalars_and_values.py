@@ -1,7 +1,9 @@
 """0-dim float64 tensors, tensors that are only sizes, and values that narrowing ruins."""
 
+import operator
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from helpers import REFUSED, f64, mps, same
@@ -17,6 +19,11 @@ WITH_A_SCALAR = {
     "function": lambda x, s: torch.maximum(x.sum(), s) + torch.atan2(s, x.sum()),
     "method": lambda x, s: x.sum().clamp(max=s) + x[0].lerp(x[1], s),
     "where": lambda x, s: torch.where(x[0] > 5, x[0], s) * x[1],
+    "floor": lambda x, s: x[0] * s + x[1].detach() // s.detach(),
+    "composite": lambda x, s: torch.dist(x[0], s) + torch.kron(x[1], s),
+    "*=": lambda x, s: operator.imul(x.sum(), s),
+    "/=": lambda x, s: operator.itruediv(x.sum(), s) + x.sum().div_(s),
+    "**=": lambda x, s: operator.ipow(x.sum(), s) + x.sum().pow_(s),
 }
 
 
@@ -87,6 +94,15 @@ RUINS = {
     "added ids": lambda x: x + IDS.to("mps"),
     "joined ids": lambda x: torch.cat([x, IDS.to("mps")]),
     "new_tensor": lambda x: x.new_tensor(IDS.tolist()),
+    "NumPy's tiny": lambda x: x + np.finfo(np.float64).tiny,
+    "alias": lambda x: torch.hstack([x, IDS.to("mps")]),
+    "equality": lambda x: x == IDS.to("mps"),
+    "new_full": lambda x: x.new_full((1,), TINY),
+    "full_like": lambda x: torch.full_like(x, TINY),
+    "index_fill": lambda x: x.index_fill(0, mps(0), TINY),
+    "eps": lambda x: torch.logit(x, eps=TINY),
+    "number in its dtype": lambda x: torch.tensor(TINY, dtype=x.dtype, device=x.device),
+    "array in its dtype": lambda x: torch.as_tensor(IDS.numpy(), dtype=x.dtype, device=x.device),
     "cumsum": lambda x: mps(1_700_000_000, 1).cumsum(0, dtype=F64),
 }
 

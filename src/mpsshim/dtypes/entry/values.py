@@ -4,6 +4,7 @@
 marks a tensor as narrowed, so these wrappers go on at the first narrowing, for all of MPS's float32.
 """
 
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -26,11 +27,20 @@ _OF_VALUES = frozenset(
     f"{name}{suffix}"
     for name in """
     add sub rsub mul div true_divide clamp clamp_min clamp_max clip maximum minimum fmax fmin where
-    fill masked_fill nan_to_num threshold copy cat stack lt le gt ge
+    fill masked_fill nan_to_num threshold copy cat stack lt le gt ge eq ne floor_divide remainder
+    fmod subtract multiply divide less less_equal greater greater_equal not_equal concat concatenate
+    hstack vstack dstack column_stack
     """.split()  # noqa: SIM905
     for suffix in ("", "_")
 )
-_OPERATORS = "add radd iadd sub rsub isub mul rmul imul truediv itruediv lt le gt ge"
+# They store a number or compare with it. Their integer tensors are sizes and indices, not values.
+_OF_NUMBERS = frozenset(
+    """
+    full full_like new_full scalar_tensor index_fill index_fill_ scatter scatter_ logit logit_
+    cosine_similarity
+    """.split()  # noqa: SIM905
+)
+_OPERATORS = "add radd iadd sub rsub isub mul rmul imul truediv itruediv mod lt le gt ge eq ne"
 _lock = threading.RLock()
 
 
@@ -48,7 +58,11 @@ def _install(edits: Edits) -> None:
     for owner, name in (*schemas.named(_OF_VALUES), *operators):
         edits.wrap(owner, name, _check_operands)
     edits.wrap(Tensor, "__setitem__", _check_assigned)
-    edits.wrap(Tensor, "new_tensor", _check_data)
+    for owner, name in schemas.named(_OF_NUMBERS):
+        edits.wrap(owner, name, _check_numbers)
+    edits.wrap(Tensor, "new_tensor", _check_new_tensor)
+    for name in ("tensor", "as_tensor"):
+        edits.wrap(torch, name, _check_tensor)
     for name in ("to", "type", "type_as"):
         edits.wrap(Tensor, name, _check_converted)
 
@@ -56,10 +70,13 @@ def _install(edits: Edits) -> None:
 def _check_operands(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
-        if kind is float:
+        if kind is Tensor:
+            if value.dtype in AT_RISK:
+                break
+        elif isinstance(value, float):  # NumPy's float64 is one
             if not _SMALLEST <= abs(value) <= _LARGEST and value:
                 break
-        elif kind is list or kind is tuple or (kind is Tensor and value.dtype in AT_RISK):
+        elif kind is list or kind is tuple:
             break
     else:
         return function(*args, **kwargs)
@@ -85,13 +102,32 @@ def _check_converted(convert: Function, t: Tensor, /, *args: Any, **kwargs: Any)
     return result
 
 
-def _check_data(new_tensor: Function, like: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    result = new_tensor(like, *args, **kwargs)
-    data = args[0] if args else kwargs["data"]
-    if _is_narrow(result) and not internals.is_tracing():
-        is_tensor = isinstance(data, Tensor)
-        _check(data if is_tensor else torch.tensor(data, dtype=torch.float64, device=CPU))
+def _check_numbers(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, float) and _is_narrow(result):
+            _check(value)
     return result
+
+
+def _check_new_tensor(new_tensor: Function, like: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    result = new_tensor(like, *args, **kwargs)
+    _check_data(args[0] if args else kwargs["data"], result)
+    return result
+
+
+def _check_tensor(make: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """As in `torch.tensor(times, dtype=x.dtype, device=x.device)`."""
+    result = make(*args, **kwargs)
+    if kwargs.get("dtype") is _NARROW:
+        _check_data(args[0] if args else kwargs["data"], result)
+    return result
+
+
+def _check_data(data: Any, result: Tensor) -> None:
+    if _is_narrow(result) and not internals.is_tracing():
+        is_ready = isinstance(data, (Tensor, float))
+        _check(data if is_ready else torch.tensor(data, dtype=torch.float64, device=CPU))
 
 
 def _flat(values: tuple[Any, ...]) -> Iterator[Any]:
@@ -106,7 +142,8 @@ def _is_narrow(value: object) -> bool:
 
 def _check(value: object) -> None:
     if isinstance(value, float):
-        if value and not (_SMALLEST <= abs(value) <= _LARGEST or internals.is_tracing()):
+        is_kept = _SMALLEST <= abs(value) <= _LARGEST or not value or not math.isfinite(value)
+        if not (is_kept or internals.is_tracing()):
             checked_cast(torch.tensor(value, dtype=torch.float64, device=CPU), _NARROW)
     elif type(value) is Tensor and value.dtype in AT_RISK and not value.is_complex():
         checked_cast(value.detach(), _NARROW)

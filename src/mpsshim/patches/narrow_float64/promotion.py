@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from mpsshim.dtypes import modes, policy
 from mpsshim.dtypes.entry import operators
+from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import collector
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -24,13 +26,15 @@ _PATCH = "narrow_float64"
 # The functions of several tensors that promote them. In-place forms keep their target's dtype.
 OF_SEVERAL_TENSORS = frozenset(
     """
-    add addcdiv addcmul arctan2 atan2 clamp clamp_max clamp_min clip copysign div divide
-    floor_divide fmax fmin fmod hypot igamma igammac ldexp lerp logaddexp logaddexp2 max maximum
+    add addcdiv addcmul arctan2 atan2 clamp clamp_max clamp_min clip copysign dist div divide
+    floor_divide fmax fmin fmod hypot igamma igammac kron ldexp lerp logaddexp logaddexp2 max maximum
     min minimum mul multiply nextafter pow remainder rsub sub subtract true_divide where xlogy
     special_gammainc special_gammaincc special_xlog1py special_xlogy special_zeta
     """.split()  # noqa: SIM905
 )
-_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "mod", "pow")  # `//` calls `floor_divide`
+# Their backward formulas multiply by the operand. `mul_` and `lerp_` are left bare for optimizers.
+_SCALING_IN_PLACE = ("__imul__", "__itruediv__", "__ipow__", "div_", "pow_")
 # They promote integers as pointwise ops do, without the tag.
 _LIKE_POINTWISE = {
     *("polygamma", "isclose", "allclose", "logsumexp", "gradient", "cov", "corrcoef"),
@@ -41,6 +45,8 @@ _LIKE_POINTWISE = {
 def cover_scalars(edits: Edits) -> None:
     arithmetic = [(Tensor, f"__{name}__") for name in _ARITHMETIC]
     _wrap(edits, (*schemas.named(OF_SEVERAL_TENSORS), *arithmetic))
+    for name in _SCALING_IN_PLACE:
+        edits.wrap(Tensor, name, _scale_in_place)
 
 
 def cover_default_dtype(edits: Edits) -> None:
@@ -69,6 +75,17 @@ def _wrap(edits: Edits, places: Iterable[Place]) -> None:
     wrapper = functools.partial(operators.call_with_promotion_retry, _PATCH)
     for owner, name in places:
         edits.wrap_if_present(owner, name, wrapper)
+
+
+def _scale_in_place(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Narrow the scalar in `loss *= scalar`, which works as it is, but would fail in backward."""
+    if len(args) > 1 and isinstance(args[1], Tensor) and not has_torch_function(args):
+        target, other = args[:2]
+        promotes = other.dtype in DOUBLES and target.is_mps and target.dim() == other.dim() == 0
+        if promotes and (target.requires_grad or other.requires_grad):
+            with modes.float64("narrow"):  # the target keeps its dtype in any mode
+                return policy.promote(function, args, kwargs, _PATCH)
+    return function(*args, **kwargs)
 
 
 def _where(
