@@ -80,6 +80,7 @@ RUINS = {
     "clamp": lambda x: x.clamp(min=TINY),
     "clamp in place": lambda x: x.clamp_min_(1e-300),
     "sum": lambda x: TINY + x,
+    "difference": lambda x: TINY - x,
     "product": lambda x: x * 1e300,
     "scalar tensor": lambda x: x + torch.tensor(TINY, dtype=F64),
     "where": lambda x: torch.where(x > 0, x, TINY),

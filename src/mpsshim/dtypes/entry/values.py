@@ -40,7 +40,7 @@ _OF_NUMBERS = frozenset(
     cosine_similarity
     """.split()  # noqa: SIM905
 )
-_OPERATORS = "add radd iadd sub rsub isub mul rmul imul truediv itruediv mod lt le gt ge eq ne"
+_OPERATORS = "add radd iadd sub isub mul rmul imul truediv itruediv mod lt le gt ge eq ne"
 _lock = threading.RLock()
 
 
