@@ -59,6 +59,13 @@ def test_a_module_can_be_passed_by_keyword():
     assert nn.Module.to(self=layer, dtype=torch.half).weight.dtype is torch.half
 
 
+def test_deleting_data_fails_in_torchs_way_once_exact_is_in_use():
+    with mpsshim.float64("exact"):
+        torch.ones(1, dtype=torch.float64, device="mps")
+    with pytest.raises(RuntimeError, match="Deleting tensor data"):
+        del torch.ones(1).data
+
+
 def test_modules_that_use_the_names_of_torchs_methods():
     class Replay(nn.Linear):
         def __init__(self):

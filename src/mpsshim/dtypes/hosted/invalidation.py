@@ -29,7 +29,7 @@ class _Data(property):
 
 def install(edits: Edits) -> None:
     for owner in (Tensor, Hosted):
-        edits.set(owner, "data", _Data(_get_data, _set_data))
+        edits.set(owner, "data", _Data(_get_data, _set_data, DATA.__delete__))
     for name in schemas.op_names(_UNCOUNTED_WRITERS):
         edits.wrap_if_present(torch, name, _forget_copies)
     for name in _MAKE_ALIASES:
