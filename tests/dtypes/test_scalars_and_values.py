@@ -17,7 +17,7 @@ WITH_A_SCALAR = {
     "reflected": lambda x, s: s / x.sum() - s ** x.sum(),
     "integers": lambda x, s: x.detach().long() * s + x,
     "function": lambda x, s: torch.maximum(x.sum(), s) + torch.atan2(s, x.sum()),
-    "method": lambda x, s: x.sum().clamp(max=s) + x[0].lerp(x[1], s),
+    "method": lambda x, s: x.sum().clamp(max=s) + x[0].hypot(s),
     "where": lambda x, s: torch.where(x[0] > 5, x[0], s) * x[1],
     "floor": lambda x, s: x[0] * s + x[1].detach() // s.detach(),
     "composite": lambda x, s: torch.dist(x[0], s) + torch.kron(x[1], s),
