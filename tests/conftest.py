@@ -30,6 +30,10 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, d
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run the slowest workloads too")
+
+
 def pytest_configure():
     if not torch.backends.mps.is_available():
         raise pytest.UsageError("there is no mps device, real or simulated")

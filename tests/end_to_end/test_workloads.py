@@ -48,6 +48,7 @@ WORKLOADS = {
     "torchdiffeq": ("torchdiffeq", FLOAT64, "narrow_float64", {"last": 1e-4, "matrix_error": 1e-3}),
 }
 OTHER_MODE = {"nflows": "exact", "deepsensor": "narrow"}
+SLOW_UNDER_VERIFY = ("cell2location", "deepsensor", "sbi_npe", "sbi_vi", "torchdiffeq")
 each = pytest.mark.parametrize(
     "name",
     [
@@ -119,7 +120,9 @@ def test_with_device_align_and_cuda_on(train, name):
 
 
 @each
-def test_verify_raises_no_false_alarm(train, name, tmp_path):
+def test_verify_raises_no_false_alarm(train, name, tmp_path, request):
+    if name in SLOW_UNDER_VERIFY and not request.config.getoption("--exhaustive"):
+        pytest.skip("it takes minutes; pass --exhaustive")
     path = tmp_path / "report.json"
     assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_VERIFY=1, MPSSHIM_REPORT=path)
     assert [e for e in json.loads(path.read_text())["events"] if e["kind"] == "finding"] == []

@@ -12,6 +12,8 @@ from helpers import clean_environment, command, script
 PRELUDE = """
 import multiprocessing, os, signal, subprocess, sys, time, mpsshim, mpsshim.events
 
+pytestmark = pytest.mark.installation
+
 def work(times=1, name=None):
     for _ in range(times):
         mpsshim.events.record("test", "cpu", "work", nbytes=8, name=name)

@@ -24,6 +24,8 @@ from mpsshim.pytorch import kernels
 from mpsshim.recording import events
 from mpsshim.runtime import need
 
+pytestmark = pytest.mark.installation
+
 INSTALLED = [patch for patch in BUILT_IN if importlib.util.find_spec(patch.package)]
 OF_TORCH = [patch for patch in BUILT_IN if patch.package == "torch"]
 OF_LIBRARIES = [patch for patch in BUILT_IN if patch.package != "torch"]

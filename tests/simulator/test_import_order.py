@@ -3,7 +3,7 @@
 import pytest
 from helpers import command, run, script
 
-pytestmark = pytest.mark.simulator
+pytestmark = [pytest.mark.simulator, pytest.mark.installation]
 
 STATE = """
 import sys, torch

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import itertools
 import sys
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import wrapt
@@ -28,6 +29,7 @@ _handles: dict[tuple[int, str], Handle] = {}
 _adopted: dict[int, dict[int, dict[str, Any]]] = {}
 _layer_numbers = itertools.count()
 further_rebinders: list[Callable[[str, object, object], None]] = []  # called as (name, old, new)
+_batch = threading.local()
 
 
 class Edits:
@@ -113,22 +115,19 @@ class Edits:
         proxies.add_layer(handle, proxies.Layer(self.rank, layer, wrapper))
         if isinstance(owner, types.ModuleType):
             original = handle.__wrapped__
-            if self.late and id(original) in self._imported_ids:
+            if self.late and id(original) in self._importers.held_ids:
                 _adopted.setdefault(id(handle), {}).update(
-                    {id(names): names for names in self._importers if names.get(name) is original}
+                    {
+                        id(names): names
+                        for names in self._importers.namespaces
+                        if names.get(name) is original
+                    }
                 )
             _rebind(owner, name, handle, original, handle)
 
     @functools.cached_property
-    def _importers(self) -> list[dict[str, Any]]:
-        """Modules that may have done `from library import name` before the patch came."""
-        return [vars(module) for name, module in _modules() if name.partition(".")[0] != "torch"]
-
-    @functools.cached_property
-    def _imported_ids(self) -> frozenset[int]:
-        """The objects that those modules hold, which spares a search for most functions."""
-        values = itertools.chain.from_iterable(map(dict.values, self._importers))
-        return frozenset(map(id, values))
+    def _importers(self) -> "_Importers":
+        return getattr(_batch, "importers", None) or _Importers()
 
     def wrap_if_present(self, owner: Any, name: str, wrapper: Wrapper[Parameters, Result]) -> None:
         """Wrap what only some releases have. `owner` may be None."""
@@ -147,6 +146,30 @@ class Edits:
                 warn(f"{self.name} does not cover {module}: {type(error).__name__}: {error}")
 
         self.on_undo(import_hooks.watch(module, guarded))
+
+
+class _Importers:
+    """The modules that may have done `from library import name` before a patch came."""
+
+    @functools.cached_property
+    def namespaces(self) -> list[dict[str, Any]]:
+        return [vars(module) for name, module in _modules() if name.partition(".")[0] != "torch"]
+
+    @functools.cached_property
+    def held_ids(self) -> frozenset[int]:
+        """The objects that they hold, which spares a search for most functions."""
+        return frozenset(map(id, itertools.chain.from_iterable(map(dict.values, self.namespaces))))
+
+
+@contextlib.contextmanager
+def one_batch() -> Iterator[None]:
+    """Let the edits that are made in a block share one search of the loaded modules."""
+    outer = getattr(_batch, "importers", None)
+    _batch.importers = _Importers()
+    try:
+        yield
+    finally:
+        _batch.importers = outer
 
 
 def _handle_for(original: Any, known: Handle | None, owner: Any, name: str) -> Handle:

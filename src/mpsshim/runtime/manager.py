@@ -15,7 +15,7 @@ from mpsshim.base.exceptions import StrictError
 from mpsshim.base.settings import Mode
 from mpsshim.base.stderr import nearest, say, warn
 from mpsshim.patching import collector, import_hooks, warning_frames, yaml_dumps
-from mpsshim.patching.edits import Edits
+from mpsshim.patching.edits import Edits, one_batch
 from mpsshim.patching.patch import Patch, State, Status, StatusTable
 from mpsshim.patching.shared_edits import shared
 from mpsshim.runtime import discovery, need
@@ -101,6 +101,7 @@ def switched_off() -> list[Patch]:
 
 
 @collector.paused()
+@one_batch()
 def reconcile() -> None:
     """Bring every patch into the state that it should be in."""
     failures = []

@@ -18,7 +18,7 @@ from mpsshim.dtypes.hosted import (
     transforms,
 )
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host
-from mpsshim.patching.edits import Edits
+from mpsshim.patching.edits import Edits, one_batch
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, subclasses
 
@@ -36,19 +36,24 @@ def ensure() -> None:
     _complete_class()
     with _lock:
         if (edits := _waiting.pop("edits", None)) is not None:
-            edits.optional("exact float64 in modules", _cover_parameters)
-            edits.optional("reusing downloads", invalidation.install)
-            edits.optional("exact float64 in hooks and custom functions", autograd.install)
-            edits.optional("exact float64 in constructors and recurrent layers", bypasses.install)
-            edits.optional("exact float64 in fused optimizers", optimizers.install)
-            edits.optional("exact float64 in TorchScript", scripts.install)
-            edits.optional("exact float64 in torch.compile", compiling.install)
-            edits.optional("exact float64 in torch.func", transforms.install)
+            _install(edits)
 
 
 def is_in_use() -> bool:
     """Whether there may be hosted tensors."""
     return bool(_complete_class.cache_info().currsize)
+
+
+@one_batch()
+def _install(edits: Edits) -> None:
+    edits.optional("exact float64 in modules", _cover_parameters)
+    edits.optional("reusing downloads", invalidation.install)
+    edits.optional("exact float64 in hooks and custom functions", autograd.install)
+    edits.optional("exact float64 in constructors and recurrent layers", bypasses.install)
+    edits.optional("exact float64 in fused optimizers", optimizers.install)
+    edits.optional("exact float64 in TorchScript", scripts.install)
+    edits.optional("exact float64 in torch.compile", compiling.install)
+    edits.optional("exact float64 in torch.func", transforms.install)
 
 
 @functools.cache
