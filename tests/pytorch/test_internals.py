@@ -198,7 +198,7 @@ def test_only_the_part_that_needs_a_name_is_lost(results, path, for_good):
 
 
 @pytest.mark.parametrize(
-    ("path", "may_fail"), list(zip(DELETED, ([], ["load"], []), strict=True)), ids=DELETED
+    ("path", "may_fail"), list(zip(DELETED, (["load"], []), strict=True)), ids=DELETED
 )
 def test_a_name_that_serves_one_small_part_costs_no_more(results, path, may_fail):
     errors = results[path, True]["errors"]
