@@ -9,7 +9,7 @@ from mpsshim.dtypes.hosted import transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, host, set_data
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, operands, schemas
+from mpsshim.pytorch import operands, schemas
 from mpsshim.pytorch.internals import without_torch_function
 from mpsshim.pytorch.subclasses import DATA
 
@@ -38,7 +38,6 @@ def install(edits: Edits) -> None:
     edits.wrap(torch.utils, "swap_tensors", _forget_copies)
     edits.put(transfers.writes_are_watched, edits.name, None)
     edits.on_undo(transfers.forget_all)
-    internals.optional(edits, "reusing downloads of leaves")
 
 
 def _get_data(t: Tensor) -> Any:

@@ -22,11 +22,18 @@ from mpsshim.patching.edits import Edits, one_batch
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, subclasses
 
+_OPTIONAL_PARTS: tuple[internals.Part, ...] = (
+    "exact float64 in torch.compile",
+    "exact float64 in torch.func",
+    "reusing downloads of leaves",
+)
 _lock = threading.RLock()
 _waiting: dict[str, Edits] = {}  # the edits that will take the wrappers, until they have them
 
 
 def install_when_needed(edits: Edits) -> None:
+    for part in _OPTIONAL_PARTS:  # so that `status()` names a lost one before it is needed
+        internals.optional(edits, part)
     edits.put(_waiting, "edits", edits)
     modes.before_exact(edits, ensure)
 
