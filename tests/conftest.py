@@ -31,7 +31,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run the slowest workloads too")
+    parser.addoption("--exhaustive", action="store_true", help="run the longest tests too")
 
 
 def pytest_configure():

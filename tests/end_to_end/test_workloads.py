@@ -48,7 +48,7 @@ WORKLOADS = {
     "torchdiffeq": ("torchdiffeq", FLOAT64, "narrow_float64", {"last": 1e-4, "matrix_error": 1e-3}),
 }
 OTHER_MODE = {"nflows": "exact", "deepsensor": "narrow"}
-SLOW_UNDER_VERIFY = ("cell2location", "deepsensor", "sbi_npe", "sbi_vi", "torchdiffeq")
+LONG = ("cell2location", "deepsensor", "sbi_npe", "sbi_vi", "torchdiffeq")
 each = pytest.mark.parametrize(
     "name",
     [
@@ -72,6 +72,11 @@ def train(wheel_python, tmp_path_factory):
     return run
 
 
+def skip_if_long(name, request):
+    if name in LONG and not request.config.getoption("--exhaustive"):
+        pytest.skip("it is long; pass --exhaustive")
+
+
 def assert_like_the_cpu(train, name, **variables):
     actual, expected = train(name, "mps", **variables), train(name, "cpu")
     assert actual["device"] == "mps:0" and actual["last"] < actual["first"]
@@ -80,10 +85,11 @@ def assert_like_the_cpu(train, name, **variables):
 
 
 @each
-def test_without_the_shim(train, name):
+def test_without_the_shim(train, name, request):
     if error := WORKLOADS[name][1]:
         assert error in train(name, "mps", status=1, MPSSHIM=0)
     elif TORCH >= 13:
+        skip_if_long(name, request)
         assert_like_the_cpu(train, name, MPSSHIM=0)
     else:
         pytest.skip("this torch lacks ops that it needs")
@@ -115,14 +121,14 @@ def test_with_only_the_patches_it_needs(train, name):
 
 
 @each
-def test_with_device_align_and_cuda_on(train, name):
+def test_with_device_align_and_cuda_on(train, name, request):
+    skip_if_long(name, request)
     assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_DEVICE_ALIGN=1, MPSSHIM_CUDA=1)
 
 
 @each
 def test_verify_raises_no_false_alarm(train, name, tmp_path, request):
-    if name in SLOW_UNDER_VERIFY and not request.config.getoption("--exhaustive"):
-        pytest.skip("it takes minutes; pass --exhaustive")
+    skip_if_long(name, request)
     path = tmp_path / "report.json"
     assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_VERIFY=1, MPSSHIM_REPORT=path)
     assert [e for e in json.loads(path.read_text())["events"] if e["kind"] == "finding"] == []

@@ -162,11 +162,19 @@ CASES = [(path, False) for path, part in internals.LOOKED_UP.items() if internal
 ]
 
 
+FIRST_OF_EACH_PART = {part: path for path, part in reversed(internals.LOOKED_UP.items())}.values()
+
+
+def is_wanted(path, config):
+    return path in (*FIRST_OF_EACH_PART, *DELETED) or config.getoption("--exhaustive")
+
+
 @pytest.fixture(scope="module")
 def results(request, tmp_path_factory):
     """The outcome of each case. Only those of the selected tests are run, so that `-k` is quick."""
     selected = [item.name for item in request.session.items if item.path == request.path]
-    cases = [("", False), *(case for case in CASES if any(case[0] in name for name in selected))]
+    wanted = (case for case in CASES if is_wanted(case[0], request.config))
+    cases = [("", False), *(case for case in wanted if any(case[0] in name for name in selected))]
     done = run(
         PROGRAM,
         CASES=json.dumps(cases),
@@ -187,7 +195,9 @@ def test_this_torch_has_every_name_and_the_program_runs(results):
 
 
 @pytest.mark.parametrize(("path", "for_good"), CASES)
-def test_only_the_part_that_needs_a_name_is_lost(results, path, for_good):
+def test_only_the_part_that_needs_a_name_is_lost(results, path, for_good, request):
+    if not is_wanted(path, request.config):
+        pytest.skip("another name of this part is tried; pass --exhaustive")
     result = results[path, for_good]
     assert internals.LOOKED_UP[path] in result["lost"]
     assert any(f"no torch.{path}" in reason for reason in result["reasons"].values())

@@ -9,10 +9,10 @@ import textwrap
 import pytest
 from helpers import clean_environment, command, script
 
+pytestmark = pytest.mark.installation
+
 PRELUDE = """
 import multiprocessing, os, signal, subprocess, sys, time, mpsshim, mpsshim.events
-
-pytestmark = pytest.mark.installation
 
 def work(times=1, name=None):
     for _ in range(times):

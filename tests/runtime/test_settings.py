@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import _mpsshim_env
 from mpsshim.base import settings
+from mpsshim.patches import BUILT_IN
 
 
 @st.composite
@@ -57,8 +58,8 @@ def test_a_typo_gets_one_warning_with_the_nearest_word(name, value, suggestion, 
     monkeypatch.setattr(_mpsshim_env, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        settings.check(["nflows"])
-        settings.check(["nflows"])
+        for _ in range(2):
+            settings.check(patch.name for patch in BUILT_IN)
     (message,) = (str(warning.message) for warning in caught)
     assert name in message and f"did you mean {suggestion}?" in message
 
