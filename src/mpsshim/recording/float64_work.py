@@ -76,9 +76,7 @@ def verdict(found: list[Event]) -> list[Event]:
         return []
     busiest = max((e for e in found if e.what == RAN_ON_CPU), key=lambda event: event.bytes)
     advice = "run it on the CPU, or use float32 where that is enough"
-    return [
-        Event(PATCH, "finding", GPU_IDLE, None, busiest.site, busiest.user_site, advice, count=1)
-    ]
+    return [Event(PATCH, "cpu", GPU_IDLE, None, busiest.site, busiest.user_site, advice, count=1)]
 
 
 def _gpu_was_idle(found: list[Event]) -> bool:

@@ -80,4 +80,5 @@ def report() -> Report:
 
 
 def _cost(event: Event) -> tuple[float, ...]:
-    return event.kind == "finding", event.seconds, event.bytes, event.count
+    comes_first = event.kind == "finding" or event.what == float64_work.GPU_IDLE
+    return comes_first, event.seconds, event.bytes, event.count
