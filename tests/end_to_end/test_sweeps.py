@@ -18,6 +18,7 @@ def test_every_op_matches_the_cpu(dtype, mode):
     assert matched == total > 600
 
 
+@pytest.mark.installation
 def test_cpu_results_are_the_same_bit_for_bit():
     last = command(SWEEPS / "cpu_unchanged.py").stdout.splitlines()[-1]
     assert last.endswith(" 0 differ") and int(last.split()[0]) > 1200
