@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,26 @@ def same(actual, expected, **tolerances):
     torch.testing.assert_close(
         actual, expected, check_dtype=False, check_device=False, **tolerances
     )
+
+
+class SeenOnThisMac(UserWarning):
+    """What a real Mac did where the simulator fails. pytest lists these after the run."""
+
+
+@contextlib.contextmanager
+def fails_without_patch(error=REFUSED, match=None):
+    """On the simulator the block must raise. A Mac may lack an inferred fault, so there it is noted."""
+    if SIMULATED:
+        with pytest.raises(error, match=match):
+            yield
+        return
+    try:
+        yield
+    except Exception as seen:
+        outcome = f"fails with {type(seen).__name__}: {str(seen).strip().partition(chr(10))[0]}"
+    else:
+        outcome = "works"
+    warnings.warn(f"without the patch, this {outcome}", SeenOnThisMac, stacklevel=3)
 
 
 def recorded():
