@@ -74,7 +74,7 @@ def counts() -> dict[str, int]:
 
 @contextlib.contextmanager
 def fault(name: str) -> Iterator[None]:
-    """Turn on a fault of `faults.py` for a block, even if the imitated versions do not have it."""
+    """Turn on a fault of `faults/` for a block, even if the imitated versions do not have it."""
     rows = {index for index, row in enumerate(FAULTS) if row.name == name}
     if not rows:
         known = ", ".join(sorted({row.name for row in FAULTS}))

@@ -54,12 +54,12 @@ extern "C" void sim_kernel(const char* op, const char* kind_name) {
                                                   : CppFunction::makeFromBoxedFunction<&compute>());
 }
 
-// Attaches row `index` of faults.py to an op. It does nothing until `sim_switch` turns the row on.
+// Attaches row `index` of faults/ to an op. It does nothing until `sim_switch` turns the row on.
 extern "C" void sim_fault(int index, const char* op, const char* condition, const char* effect, const char* message) {
-  if (std::string_view(effect) == "late_read") async_copy_switch = &fault_switches.at(index);
-  else faults[op].push_back({kConditions.at(condition), effect, message, &fault_switches.at(index)});
+  if (std::string_view(effect) == "late_read") async_copy_switch = &fault_switches[index];
+  else faults[op].push_back({conditions_named(condition), effect, message, &fault_switches[index]});
 }
 
-extern "C" void sim_switch(int index, bool on) { fault_switches.at(index) = on; }
+extern "C" void sim_switch(int index, bool on) { fault_switches[index] = on; }
 extern "C" int64_t sim_limit_convolution(int64_t elements) { return conv_sample_limit.exchange(elements); }
 extern "C" int64_t sim_count(int which) { return which == 0 ? kernels : which == 1 ? transfers : fallbacks; }

@@ -1,36 +1,7 @@
-"""Kernels that refuse some inputs or get them wrong, and the releases in which they do."""
+"""Kernels that refuse a dtype, a size or a mode."""
 
-from typing import Literal, NamedTuple
-
-from .versions import EARLIEST, LATEST, Version
-
-Effect = Literal[
-    "RuntimeError",  # raise this, with the row's message
-    "NotImplementedError",
-    "zeros",  # return zeros
-    "ignore_strides",  # read the input in storage order
-    "no_write",  # leave the in-place target as it was
-    "late_read",  # read a non-blocking copy's source after it may have been freed
-]
-
-
-class Fault(NamedTuple):
-    """One way in which some ops fail. Rows that share a name are switched together."""
-
-    name: str
-    ops: str  # names without overloads, separated by spaces
-    condition: str  # a key of `kConditions` in `csrc/faults.h`
-    effect: Effect
-    message: str = ""
-    first: Version = EARLIEST  # the first and last releases of torch that have the fault
-    last: Version = LATEST
-    macos_from: Version = EARLIEST
-    macos_below: Version = LATEST
-
-    def exists_in(self, torch_version: Version, macos: Version) -> bool:
-        """Whether a Mac with these versions has the fault."""
-        in_torch = self.first <= torch_version <= self.last
-        return in_torch and self.macos_from <= macos < self.macos_below
+from ..versions import LATEST, Version
+from .row import Fault
 
 
 def _refusal(name: str, ops: str, condition: str, message: str, last: Version = LATEST) -> Fault:
@@ -58,13 +29,9 @@ _LARGE_2_5 = _LARGE + (
 _NON_FLOAT = "MPS device does not support {} for non-float inputs"
 _INT64 = "MPS does not support {} op with int64 input"
 _SCAN = "MPS does not support {}_out_mps op with int64 input. Support has been added in macOS 13.3"
-_GAMMA = "lgamma lgamma_ digamma digamma_ polygamma polygamma_"
-_ACTIVATIONS = "softplus softplus_backward elu _prelu_kernel threshold"
-_FILLS = "normal_ uniform_ exponential_ bernoulli_ random_"
-_BITWISE = " ".join(f"bitwise_{op} bitwise_{op}_" for op in ("and", "or", "xor", "not"))
 
 # fmt: off
-FAULTS = (
+REFUSALS = (
     _refusal("adaptive_avg_pool", _AVG_POOL, "shrinking_and_growing_pool", _SHRINKS_AND_GROWS, last=(2, 15)),
     _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_shrinking_pool", _UNEVEN.format("input", "output"), last=(2, 15)),
     _refusal("adaptive_avg_pool", _AVG_POOL, "uneven_growing_pool", _UNEVEN.format("output", "input"), last=(2, 15)),
@@ -88,16 +55,5 @@ FAULTS = (
              "cumulative ops are not yet supported for complex", last=(2, 11)),
     _refusal("scatter_mean", "scatter_reduce scatter_reduce_", "mean",
              "Scatter reduce mean mode not yet supported in MPS", last=(2, 12)),
-
-    Fault("gamma_strides", _GAMMA, "strided_input", "ignore_strides", last=(2, 11)),
-    Fault("sort_strides", "sort", "strided_input", "ignore_strides", first=(2, 10)),
-    Fault("activation_strides", _ACTIVATIONS, "strided_input", "zeros", macos_below=(15, 0)),
-    Fault("silu_strides", "silu silu_ silu_backward", "strided_input", "zeros", last=(2, 5), macos_below=(15, 0)),
-    Fault("random_fill_strides", _FILLS, "strided_target", "no_write", last=(2, 9), macos_below=(15, 0)),
-    Fault("bitwise_strides", _BITWISE, "strided_target", "no_write", first=(2, 5), last=(2, 6), macos_from=(15, 0)),
-    Fault("adaptive_max_pool", _MAX_POOL, "uneven_shrinking_pool", "zeros", last=(2, 13)),
-    Fault("adaptive_max_pool", _MAX_POOL, "growing_pool", "zeros", last=(2, 13)),
-    Fault("non_blocking", "copy_", "", "late_read"),
-    Fault("attention_strides", "", "", "ignore_strides", first=(2, 8), last=(2, 11)),  # see python_side.py
 )
 # fmt: on

@@ -1,0 +1,40 @@
+// The conditions that the rows of faults/refusals.py name.
+#pragma once
+
+#include "call.h"
+
+namespace {
+
+bool transposed_3d(const Call& c) { return c["transposed"].toBool() && c["weight"].toTensor().dim() == 5; }
+
+const Conditions kRefusalConditions = {
+    {"integer", [](const Call& c) { return c10::isIntegralType(c.first().scalar_type(), true); }},
+    {"int64", [](const Call& c) { return c.first().scalar_type() == at::kLong; }},
+    {"complex", [](const Call& c) { return c.first().is_complex(); }},
+    {"shrinking_and_growing_pool", [](const Call& c) {
+       auto [h, w] = pool_sides(c);
+       return (h.first - h.second) * (w.first - w.second) < 0;
+     }},
+    {"uneven_shrinking_pool", [](const Call& c) {
+       for (auto [in, out] : pool_sides(c))
+         if (out > 0 && in > out && in % out) return true;
+       return false;
+     }},
+    {"uneven_growing_pool", [](const Call& c) {
+       for (auto [in, out] : pool_sides(c))
+         if (in > 0 && out > in && out % in) return true;
+       return false;
+     }},
+    {"large_conv_output", [](const Call& c) {
+       for (int64_t n : conv_output_size(c))
+         if (n > 65536) return true;
+       return false;
+     }},
+    {"transposed_3d", transposed_3d},
+    {"transposed_3d_half", [](const Call& c) { return transposed_3d(c) && c.first().element_size() == 2; }},
+    {"border", [](const Call& c) { return c["padding_mode"].toInt() == 1; }},
+    {"bicubic", [](const Call& c) { return c["interpolation_mode"].toInt() == 2; }},
+    {"mean", [](const Call& c) { return c["reduce"].toStringRef() == "mean"; }},
+};
+
+}  // namespace
