@@ -12,12 +12,16 @@ from mpsshim.runtime import manager
 
 __all__ = [
     "NEWEST_MACOS",
+    "SimulatedAbort",
     "SimulatorError",
+    "array_limit",
     "convolution_limit",
     "counts",
+    "device_was_created",
     "fault",
     "is_running",
     "start",
+    "surviving_aborts",
 ]
 
 
@@ -38,13 +42,16 @@ def _without_running_init(package: str) -> Iterator[None]:
 with _without_running_init("mpsshim_simulator"):
     from mpsshim_simulator.control import (
         NEWEST_MACOS,
+        array_limit,
         convolution_limit,
         counts,
+        device_was_created,
         fault,
         is_running,
+        surviving_aborts,
     )
     from mpsshim_simulator.control import start as _start_device
-    from mpsshim_simulator.errors import SimulatorError
+    from mpsshim_simulator.errors import SimulatedAbort, SimulatorError
 
 
 def start(macos: tuple[int, int] | None = None) -> None:

@@ -8,24 +8,31 @@ code fails on it as it would on a Mac.
 from . import control, errors, faults, versions  # noqa: F401
 from .control import (
     NEWEST_MACOS,
+    array_limit,
     convolution_limit,
     counts,
+    device_was_created,
     fault,
     is_running,
     start,
     start_if_asked,
+    surviving_aborts,
 )
-from .errors import SimulatorError
+from .errors import SimulatedAbort, SimulatorError
 
 __all__ = [
     "NEWEST_MACOS",
+    "SimulatedAbort",
     "SimulatorError",
+    "array_limit",
     "convolution_limit",
     "counts",
+    "device_was_created",
     "fault",
     "is_running",
     "start",
     "start_if_asked",
+    "surviving_aborts",
 ]
 
 start_if_asked()

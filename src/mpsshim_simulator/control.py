@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from _mpsshim_env import read, say, switch, warn
 
-from .errors import SimulatorError
-from .faults import FAULTS
+from .errors import SimulatedAbort, SimulatorError
+from .faults import FAULTS, Fault
 from .versions import Version, parse_macos, torch_version
 
 NEWEST_MACOS: Version = (27, 0)
@@ -67,9 +67,14 @@ def is_running() -> bool:
 
 
 def counts() -> dict[str, int]:
-    """Kernels run, tensors copied between CPU and device, and ops that fell back, so far."""
-    names = ("kernels", "transfers", "fallbacks")
+    """Kernels run, tensors copied to or from the CPU, ops that fell back, and waits for the GPU."""
+    names = ("kernels", "transfers", "fallbacks", "waits")
     return {name: _running().sim_count(index) for index, name in enumerate(names)}
+
+
+def device_was_created() -> bool:
+    """Whether the process has done something that, on a Mac, creates the Metal device."""
+    return bool(_running().sim_device_was_created())
 
 
 @contextlib.contextmanager
@@ -99,6 +104,33 @@ def convolution_limit(elements: int) -> Iterator[None]:
         _running().sim_limit_convolution(ctypes.c_int64(before))
 
 
+@contextlib.contextmanager
+def array_limit(elements: int) -> Iterator[None]:
+    """Lower the size, 2^32 on a Mac, above which `softmax` aborts and `bmm` is wrong."""
+    before = _running().sim_limit_array(ctypes.c_int64(elements))
+    try:
+        yield
+    finally:
+        _running().sim_limit_array(ctypes.c_int64(before))
+
+
+@contextlib.contextmanager
+def surviving_aborts() -> Iterator[None]:
+    """Raise `SimulatedAbort` as the block ends, if a Mac would have ended the process in it.
+
+    The kernel itself raises a `RuntimeError`. Code in the block gains nothing by catching that.
+    """
+    device = _running()
+    was_on = device.sim_survive_aborts(True)
+    try:
+        yield
+    finally:
+        message = device.sim_first_abort().decode()
+        device.sim_survive_aborts(was_on)
+        if message:
+            raise SimulatedAbort(message) from None
+
+
 def _install(macos: Version) -> None:
     """Load the compiled device, and register the kernels and faults of this torch and macOS."""
     global _device, _macos
@@ -108,7 +140,7 @@ def _install(macos: Version) -> None:
         raise SimulatorError("this torch already has a real MPS backend; unset MPSSHIM_SIMULATE")
     if sys.platform != "linux":
         raise SimulatorError(f"it runs on Linux only, and this is {sys.platform}")
-    from . import build, ops, python_side  # these import torch
+    from . import attention, build, ops, python_side  # these import torch
 
     release = torch_version()
     fallback = _fallback_enabled(release)
@@ -116,10 +148,13 @@ def _install(macos: Version) -> None:
         device = ctypes.CDLL(str(build.library()))
     except OSError as error:
         raise SimulatorError(f"{error}; delete that file to have it compiled again") from error
-    device.sim_count.restype = device.sim_limit_convolution.restype = ctypes.c_int64
+    for function in (device.sim_count, device.sim_limit_convolution, device.sim_limit_array):
+        function.restype = ctypes.c_int64
+    device.sim_first_abort.restype = ctypes.c_char_p
     advice = _missing_op_advice(release, torch.version.git_version)
     device.sim_start(*release, *macos, fallback, advice.encode())
-    for op, kind in ops.kernels(release).items():
+    # A composite on the CPU, but a Mac has a kernel for it, with a fault.
+    for op, kind in {"constant_pad_nd": "compute", **ops.kernels(release)}.items():
         device.sim_kernel(op.encode(), kind.encode())
     _device, _macos = device, macos
     for index, row in enumerate(FAULTS):
@@ -127,11 +162,12 @@ def _install(macos: Version) -> None:
             words = (f"aten::{op}", row.condition, row.effect, row.message)
             device.sim_fault(index, *(word.encode() for word in words))
         _switch_row(index, row.exists_in(release, macos))
-    python_side.install(release, _is_active)
+    python_side.install(release, macos)
+    attention.install(_active_row)
 
 
-def _is_active(name: str) -> bool:
-    return any(FAULTS[index].name == name for index in _active_rows)
+def _active_row(name: str) -> Fault | None:
+    return next((FAULTS[index] for index in _active_rows if FAULTS[index].name == name), None)
 
 
 def _running() -> ctypes.CDLL:

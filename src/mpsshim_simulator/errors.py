@@ -3,3 +3,7 @@
 
 class SimulatorError(RuntimeError):
     """The simulated device cannot be provided; the message says why."""
+
+
+class SimulatedAbort(Exception):
+    """A Mac would have ended the process in the block of `surviving_aborts`."""

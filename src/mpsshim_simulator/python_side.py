@@ -1,7 +1,6 @@
 """Add the Python-level parts of a macOS build of torch that a Linux build leaves out."""
 
 import platform
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ import torch
 from .versions import Version
 
 _MPS_TYPE = 13  # c10::DeviceType::MPS
-_library = torch.library.Library("aten", "IMPL")
 
 
-def install(torch_version: Version, is_active: Callable[[str], bool]) -> None:
-    """Make torch report and use the device. `is_active` says whether a named fault is on."""
+def install(torch_version: Version, macos: Version) -> None:
+    """Make torch and `platform` report the device and its Mac."""
     core: Any = torch._C
     core._has_mps = True
     if torch_version >= (2, 9):
@@ -26,43 +24,14 @@ def install(torch_version: Version, is_active: Callable[[str], bool]) -> None:
         setattr(torch, "Generator", _generator_class(torch.Generator))  # noqa: B010
     setattr(torch.UntypedStorage, "mps", _storage_to_mps)  # noqa: B010
     setattr(platform, "processor", lambda: "arm")  # noqa: B010 - Lightning checks it for MPS
+    release = (f"{macos[0]}.{macos[1]}", ("", "", ""), "arm64")
+    setattr(platform, "mac_ver", lambda *defaults, **named: release)  # noqa: B010
     # torch caches `is_available()`, and may have been asked before there was a device.
     for function in vars(torch.backends.mps).values():
         if hasattr(function, "cache_clear"):
             function.cache_clear()
     if hasattr(torch.backends.mps, "_init"):
         torch.backends.mps._init()  # torch's own Python kernels for MPS
-    _install_attention(is_active)
-
-
-def _install_attention(is_active: Callable[[str], bool]) -> None:
-    """Register attention for MPS: torch's composite uses a DispatchStub that has no slot for it."""
-
-    def attention(
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: torch.Tensor | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> torch.Tensor:
-        fast_path = q.size(-2) <= 8 and q.size(-1) in (64, 96, 128)
-        if fast_path and is_active("attention_strides"):
-            q, k, v = map(_read_ignoring_strides, (q, k, v))
-        if mask is not None and mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
-        math = torch.ops.aten._scaled_dot_product_attention_math
-        output: torch.Tensor = math(q, k, v, mask, *args, **kwargs)[0]
-        return output
-
-    for key in ("MPS", "AutogradMPS"):
-        _library.impl("scaled_dot_product_attention", attention, key)
-
-
-def _read_ignoring_strides(t: torch.Tensor) -> torch.Tensor:
-    """What a kernel that ignores strides sees: the values in storage order."""
-    order = sorted(range(t.dim()), key=t.stride, reverse=True)
-    return t.permute(order).reshape(t.shape)
 
 
 def _storage_to_mps(storage: torch.UntypedStorage) -> Any:

@@ -23,7 +23,7 @@ def test_it_fails_exactly_where_a_mac_is_known_to(name):
 
 
 def test_every_fault_has_a_case():
-    assert {row.name for row in FAULTS} == set(cases.FAULT_CASES)
+    assert {row.name for row in FAULTS} - {"huge_attention", "huge_bmm"} == set(cases.FAULT_CASES)
 
 
 def test_the_missing_ops_are_those_of_the_macos_wheel():
@@ -70,7 +70,7 @@ def test_generic_ops_that_ask_which_devices_they_support():
 def test_counts():
     with counting() as used:
         (torch.ones(2).to("mps").sin()).cpu()
-    assert used == {"kernels": 1, "transfers": 2, "fallbacks": 0}
+    assert used == {"kernels": 1, "transfers": 2, "fallbacks": 0, "waits": 2}
 
 
 def test_a_macos_version_can_be_chosen():

@@ -57,13 +57,29 @@ class Workaround:
     only_when_forced: bool = False
     macos_from: tuple[int, int] | None = None
     macos_below: tuple[int, int] | None = None
+    about_strides: bool = False  # torch 2.4 then acts as on macOS 14: it has no strided path
 
     def is_needed(self) -> bool:
+        """Whether this machine has the fault."""
+        return self._is_needed(versions.torch_is, lambda v: versions.macos_at_least(*v))
+
+    def is_needed_on(self, torch: tuple[int, int], macos: tuple[int, int]) -> bool:
+        """Whether a Mac with these releases, each as (major, minor), has the fault."""
+        torch_is = functools.partial(versions.matches, f"{torch[0]}.{torch[1]}.0")
+        return self._is_needed(torch_is, lambda version: macos >= version)
+
+    def _is_needed(
+        self, torch_is: Callable[[str], bool], macos_at_least: Callable[[tuple[int, int]], bool]
+    ) -> bool:
+        def reaches(version: tuple[int, int]) -> bool:
+            is_capped = self.about_strides and version >= (15, 0) and torch_is("<2.5")
+            return not is_capped and macos_at_least(version)
+
         return (
             not self.only_when_forced
-            and versions.torch_is(self.torch)
-            and (self.macos_from is None or versions.macos_at_least(*self.macos_from))
-            and (self.macos_below is None or not versions.macos_at_least(*self.macos_below))
+            and torch_is(self.torch)
+            and (self.macos_from is None or reaches(self.macos_from))
+            and (self.macos_below is None or not reaches(self.macos_below))
         )
 
 

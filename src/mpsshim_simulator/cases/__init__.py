@@ -3,17 +3,21 @@
 `mpsshim doctor` runs them on the live device, so a Mac can confirm or correct the assumptions.
 """
 
+import contextlib
+
 import torch
 
+from .. import control
 from ..faults import FAULTS
 from ..versions import EARLIEST, LATEST, Version
+from .aborts import ABORT_CASES
 from .bugs import BUG_CASES
 from .inputs import Case, values
 from .refusals import REFUSAL_CASES
 
 __all__ = ["CASES", "FAULT_CASES", "OTHER_CASES", "Case", "failure", "is_assumed_to_fail"]
 
-FAULT_CASES = {**REFUSAL_CASES, **BUG_CASES}
+FAULT_CASES = {**REFUSAL_CASES, **BUG_CASES, **ABORT_CASES}
 # Behaviour outside `faults/`. Each case comes with the last release of torch in which it fails.
 _ALWAYS_FAILS, _NEVER_FAILS = LATEST, EARLIEST
 OTHER_CASES: dict[str, tuple[Case, Version]] = {
@@ -50,6 +54,10 @@ OTHER_CASES: dict[str, tuple[Case, Version]] = {
     ),
     "cpu_index": (lambda d: values(d, 3)[torch.tensor([2, 0])], _NEVER_FAILS),
     "mixed_devices": (lambda d: values(d, 2) + torch.ones(2), _ALWAYS_FAILS),
+    "mixed_devices_in_solve": (
+        lambda d: torch.linalg.solve_triangular(torch.eye(2), values(d, 2, 1), upper=True),
+        _ALWAYS_FAILS,
+    ),
     "pin_memory": (
         lambda d: torch.tensor(d == "cpu" or torch.ones(2).pin_memory().is_cpu),
         (2, 13),
@@ -69,11 +77,12 @@ def is_assumed_to_fail(name: str, torch_version: Version, macos: Version) -> boo
 
 
 def failure(name: str) -> str | None:
-    """How the case goes wrong on `mps`; None if it gives the CPU's values."""
+    """How the case goes wrong on `mps`; None if it gives the CPU's values. A Mac may abort."""
     expected = CASES[name]("cpu")
     try:
-        actual = CASES[name]("mps")
-        tolerance = 2e-2 if name.endswith("half") else 1e-3
+        with control.surviving_aborts() if control.is_running() else contextlib.nullcontext():
+            actual = CASES[name]("mps")
+        tolerance = 2e-2 if name.endswith(("half", "dtypes")) else 1e-3
         torch.testing.assert_close(
             actual, expected, check_device=False, check_dtype=False, rtol=tolerance, atol=tolerance
         )

@@ -7,9 +7,19 @@ from torch import Tensor
 from .inputs import Case, values, with_gradients
 
 
+def _attend(*operands: Tensor, dropout_p: float = 0.0) -> Tensor:
+    q, k, v = operands
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p)
+
+
 def _random_fills(device: str) -> list[Tensor]:
     fills = ("normal_", "uniform_", "exponential_", "random_")
-    return [getattr(torch.zeros(30, 40, device=device).t(), fill)().any() for fill in fills]
+    views = (Tensor.t, lambda t: t[1:])
+    return [
+        getattr(view(torch.zeros(30, 40, device=device)), fill)().any()
+        for fill in fills
+        for view in views
+    ]
 
 
 def _attention(device: str) -> Tensor:
@@ -21,6 +31,64 @@ def _non_blocking(device: str) -> Tensor:
     return torch.stack(
         [torch.full((64,), float(i)).to(device, non_blocking=True) for i in range(6)]
     )
+
+
+def _dropout_acts_or_is_refused(device: str) -> Tensor:
+    x = values(device, 2, 2, 16, 8)
+    try:
+        return (_attend(x, x, x, dropout_p=0.5) - _attend(x, x, x)).abs().max() > 0.01
+    except NotImplementedError:  # another fault, which has its own case
+        return torch.tensor(True)
+
+
+def _attention_long_half(device: str) -> Tensor:
+    keys = values(device, 1, 2, 1100, 64, dtype=torch.float16)
+    return _attend(values(device, 1, 2, 1, 64, dtype=torch.float16) / 8, keys, keys)
+
+
+def _batch_norm(device: str) -> list[Tensor]:
+    def normalize(x: Tensor, weight: Tensor) -> Tensor:
+        y = F.batch_norm(x.permute(0, 3, 1, 2), None, None, weight, training=True)
+        return y * values(device, *y.shape)
+
+    return with_gradients(normalize, values(device, 4, 5, 5, 3), values(device, 3))
+
+
+def _convolution_gradient(device: str) -> tuple[Tensor, ...]:
+    x, weight = values(device, 2, 4, 6).requires_grad_(), values(device, 4, 4, 3).requires_grad_()
+    gradient = values(device, 2, 6, 4).transpose(1, 2)
+    return torch.autograd.grad(F.conv1d(x, weight, padding=1), (x, weight), gradient)
+
+
+def _linear_one_output(device: str) -> tuple[Tensor, ...]:
+    x = values(device, 3840, 33).requires_grad_()  # a Mac gets the first 16 kB right
+    return torch.autograd.grad(F.linear(x, values(device, 1, 33)).sum(), x)
+
+
+def _layer_norm(device: str) -> list[Tensor]:
+    def normalize(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, (8,), weight, bias)
+
+    x = values(device, 3, 8, dtype=torch.float16)
+    return with_gradients(normalize, x, values(device, 8) / 2, values(device, 8) / 4)
+
+
+def _solve(device: str) -> Tensor:
+    a = values(device, 3, 4, 4) + 9 * torch.eye(4, device=device)
+    solution: Tensor = torch.linalg.solve(a, values(device, 4, 2))
+    return solution
+
+
+def _download_to_offset(device: str) -> list[Tensor]:
+    source, target = values(device, 8), torch.zeros(12, dtype=torch.float16)
+    target[4:].copy_(source)
+    return [source, target]
+
+
+def _download_strides(device: str) -> Tensor:
+    target = torch.zeros(20)
+    target[::2].copy_(values(device, 20)[::2])
+    return target
 
 
 # Keyed by the name of the fault that each case triggers.
@@ -36,4 +104,27 @@ BUG_CASES: dict[str, Case] = {
     ),
     "non_blocking": _non_blocking,
     "attention_strides": _attention,
+    "attention_dropout": lambda d: _attend(*[values(d, 2, 2, 16, 8)] * 3, dropout_p=0.5).isfinite(),
+    "attention_ignores_dropout": _dropout_acts_or_is_refused,
+    "attention_value_size": lambda d: _attend(
+        values(d, 1, 2, 4, 64), values(d, 1, 2, 6, 64), values(d, 1, 2, 6, 32)
+    ),
+    "attention_long_half": _attention_long_half,
+    "batch_norm_strides": _batch_norm,
+    "convolution_gradient_strides": _convolution_gradient,
+    "convolution_weight_strides": lambda d: F.conv2d(
+        values(d, 2, 4, 6, 6), values(d, 4, 4, 3, 3).transpose(2, 3)
+    ),
+    "argmax_strides": lambda d: [values(d, 3, 4).t().argmax(), values(d, 3, 4).t().argmin()],
+    "linear_one_output": _linear_one_output,
+    "linear_strides": lambda d: F.linear(values(d, 2, 3, 8), values(d, 8, 4).t()),
+    "layer_norm_dtypes": _layer_norm,
+    "solve_broadcast": _solve,
+    "video_padding": lambda d: F.pad(values(d, 1, 2, 2, 256, 256), (0, 0, 0, 0, 2, 0)),
+    "negative_replicate_padding": lambda d: with_gradients(
+        lambda x: F.pad(x, (-1, 2, 1, -2), mode="replicate"), values(d, 1, 2, 4, 4)
+    ),
+    "triangle_nan": lambda d: torch.full((3, 3), -torch.inf, device=d).tril(),
+    "download_to_offset": _download_to_offset,
+    "download_strides": _download_strides,
 }

@@ -62,4 +62,14 @@ extern "C" void sim_fault(int index, const char* op, const char* condition, cons
 
 extern "C" void sim_switch(int index, bool on) { fault_switches[index] = on; }
 extern "C" int64_t sim_limit_convolution(int64_t elements) { return conv_sample_limit.exchange(elements); }
-extern "C" int64_t sim_count(int which) { return which == 0 ? kernels : which == 1 ? transfers : fallbacks; }
+extern "C" int64_t sim_limit_array(int64_t elements) { return array_limit.exchange(elements); }
+extern "C" int64_t sim_count(int which) { return *std::array{&kernels, &transfers, &fallbacks, &waits}.at(which); }
+extern "C" int sim_device_was_created() { return device_created; }
+extern "C" const char* sim_first_abort() { return survival.first_abort.c_str(); }
+
+// Returns the previous setting.
+extern "C" int sim_survive_aborts(bool on) {
+  std::lock_guard lock(survival.mutex);
+  if (!survival.on) survival.first_abort.clear();
+  return std::exchange(survival.on, on);
+}

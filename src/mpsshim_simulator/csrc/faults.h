@@ -4,6 +4,7 @@
 #include <map>
 #include <sstream>
 
+#include "aborts.h"
 #include "bug_conditions.h"
 #include "refusal_conditions.h"
 
@@ -37,9 +38,24 @@ std::string_view fault_of(const Call& call) {
     if (!*fault.active || !fault.holds(call)) continue;
     TORCH_CHECK(fault.effect != "RuntimeError", fault.message);
     TORCH_CHECK_NOT_IMPLEMENTED(fault.effect != "NotImplementedError", fault.message);
+    if (fault.effect == "abort") die(SIGABRT, fault.message);
+    if (fault.effect == "segfault") die(SIGSEGV, fault.message);
     return fault.effect;
   }
   return "";
+}
+
+// The same, for a kernel that is written by hand.
+std::string_view fault_of(const char* op, const Stack& args) {
+  return fault_of({c10::Dispatcher::singleton().findSchemaOrThrow(op, "").schema(), args});
+}
+
+// Zeroes the solutions of a batch of systems `a`, except the first.
+void keep_first_batch(const Tensor& solutions, const Tensor& a) {
+  const Tensor first = solutions.clone();
+  Tensor kept = solutions.zero_(), values = first;
+  for (int64_t d = 2; d < a.dim() && kept.numel(); ++d) kept = kept.select(0, 0), values = values.select(0, 0);
+  kept.copy_(values);
 }
 
 // What a kernel that ignores strides sees: the storage in order, and zeros past its end.

@@ -10,8 +10,11 @@
 #include "generator.h"
 #include "host_views.h"
 #include "refusals.h"
+#include "waits.h"
 
 namespace {
+
+void count_blocking_copies(int64_t n) { transfers += n, waits += n; }
 
 // Runs the CPU kernel on the operands' own memory: as an MPS kernel would behave, or as the CPU fallback.
 void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) {
@@ -20,7 +23,9 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
   std::optional<KernelScope> scope;
   if (!as_fallback) scope.emplace();  // a Mac's fallback runs CPU code in the caller's state too
   async_copies.finish();
-  const auto fault = as_fallback ? "" : fault_of({schema, Args(stack->data() + base, n)});
+  const Call call{schema, Args(stack->data() + base, n)};
+  const auto fault = as_fallback ? "" : fault_of(call);
+  if (!as_fallback && must_wait(op, call)) ++waits;
   HostViews views;
   c10::SmallVector<std::pair<Tensor, Tensor>, 2> written;  // device, host
   for (size_t i = 0; i < n; ++i) {
@@ -40,7 +45,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
         if (!host_ok && (t.dim() > 0 || is_written(arg))) refuse_mixed(op, arg.name());
         return t;
       }
-      if (as_fallback) transfers += is_written(arg) ? 2 : 1;
+      if (as_fallback) count_blocking_copies(is_written(arg) ? 2 : 1);
       else check_computable(t.scalar_type());
       auto host = views.to_host(t);
       if (is_written(arg)) {
@@ -53,6 +58,8 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
     });
   }
   ++(as_fallback ? fallbacks : kernels);
+  const bool needs_operand = fault == "first_batch_only" || fault == "multiplies_by_mask";
+  const Tensor operand = needs_operand ? call.first().clone() : Tensor();
   op.callBoxed(stack);
   views.adopt_resized_storages();
   for (auto& [device, host] : written) {
@@ -70,11 +77,13 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
     auto& v = (*stack)[stack->size() - m + i];
     v = map_tensors(v, [&](const Tensor& t) {
       if (returns_zeros) t.zero_();
+      if (fault == "first_batch_only" && i == 0) keep_first_batch(t, operand);
+      if (fault == "multiplies_by_mask") t.masked_fill_(t.eq(0).logical_and(operand.isfinite().logical_not()), NAN);
       for (auto& [device, host] : written)
         if (host.is_same(t)) return device;
       if (schema.returns()[i].alias_info()) return t;
       check_allocation(t.scalar_type(), t.dim());
-      if (as_fallback) ++transfers;
+      if (as_fallback) count_blocking_copies(1);
       else check_computable(t.scalar_type());
       return views.to_device(t);
     });

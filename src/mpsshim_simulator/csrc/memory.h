@@ -19,6 +19,7 @@ struct Block {
 
 // Labels host memory as the device's, and counts it as allocated until it is freed.
 c10::DataPtr adopt(c10::DataPtr host, size_t size) {
+  device_created = true;
   allocated += size;
   void* data = host.get();
   auto release = [](void* block) {
@@ -36,6 +37,7 @@ struct HostAllocator final : c10::DeviceAllocator {
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   void resetPeakStats(c10::DeviceIndex) override {}
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    device_created = true;
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[0].current = stats.reserved_bytes[0].current = allocated;
     return stats;

@@ -7,11 +7,18 @@
 #include <ATen/ops/max_pool2d_with_indices_backward.h>
 
 #include "async_copies.h"
+#include "faults.h"
 #include "host_views.h"
 #include "memory.h"
 #include "refusals.h"
 
 namespace {
+
+// As many elements as a view has, from its start on and whatever its strides.
+Tensor in_storage_order(const Tensor& t) {
+  const int64_t stored = t.storage().nbytes() / t.element_size() - t.storage_offset();
+  return t.as_strided({std::min(stored, t.numel())}, {1});
+}
 
 // Copies to, from or within the device.
 Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
@@ -29,8 +36,13 @@ Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
     check_computable(self.scalar_type());
   }
   ++(crosses ? transfers : kernels);
+  if (crosses && !non_blocking && self.numel()) ++waits;
+  const auto fault = crosses && source.is_mps() ? fault_of("aten::copy_", {self, source, non_blocking}) : "";
   HostViews views;
-  (self.is_mps() ? views.to_host(self) : self).copy_(source.is_mps() ? views.to_host(source) : source);
+  Tensor to = self.is_mps() ? views.to_host(self) : self, from = source.is_mps() ? views.to_host(source) : source;
+  if (fault == "ignore_strides") to = in_storage_order(to), from = in_storage_order(from);
+  to.copy_(from);
+  if (fault == "overwrites_source") from.zero_();
   if (non_blocking && crosses && !casts && self.is_mps() && async_copy_switch && *async_copy_switch)
     async_copies.add(source, self);
   return self;
@@ -60,13 +72,17 @@ Tensor as_strided(const Tensor& t, c10::IntArrayRef size, c10::IntArrayRef strid
 std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& input, const Tensor& grad, const Tensor& weight,
                                                    std::array<bool, 3> wanted) {
   KernelScope scope;
+  TORCH_CHECK(grad.is_mps() && input.is_mps(), "_mps_linear_backward: grad_output and input needs to be mps layout");
+  TORCH_CHECK(weight.is_mps(), "mps_linear_backward: weight needs to be mps layout");
+  const bool loses_input_gradient = fault_of("aten::linear_backward", {input, grad, weight, c10::IValue()}) == "zeros";
   ++kernels;
   async_copies.finish();
   HostViews views;
   const auto x = views.to_host(input), w = views.to_host(weight);
   const int64_t rows = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), out = w.dim() == 1 ? 1 : w.size(0);
   const auto g = views.to_host(grad).reshape({rows, out});
-  return {wanted[0] ? views.to_device(g.mm(w.reshape({out, x.size(-1)}).conj()).view(x.sizes())) : Tensor(),
+  const auto g_for_input = loses_input_gradient ? g.new_zeros(g.sizes()) : g;
+  return {wanted[0] ? views.to_device(g_for_input.mm(w.reshape({out, x.size(-1)}).conj()).view(x.sizes())) : Tensor(),
           wanted[1] ? views.to_device(g.t().mm(x.reshape({rows, x.size(-1)}).conj()).view(w.sizes())) : Tensor(),
           wanted[2] ? views.to_device(g.sum(0)) : Tensor()};
 }

@@ -1,7 +1,9 @@
 // The errors with which MPS refuses a dtype, a shape, or operands on different devices.
 #pragma once
 
-#include "state.h"
+#include <set>
+
+#include "aborts.h"
 
 namespace {
 
@@ -27,9 +29,22 @@ void check_allocation(c10::ScalarType t, size_t dims) {
   TORCH_CHECK(dims <= 16, "MPS supports tensors with dimensions <= 16, but got ", dims, ".");
 }
 
+// Kernels that hand a CPU pointer to Metal. Before torch 2.6 no kernel written in Metal checks for one.
+bool lacks_device_check(const std::string& op) {
+  if (op == "aten::linalg_cross") return torch_version < Version(2, 6);
+  return op == "aten::linalg_solve_triangular" || op == "aten::triangular_solve" || op == "aten::_linalg_solve_ex";
+}
+
+const std::set<std::string> kAssertsIsMps = {
+    "aten::addmv", "aten::addmv_", "aten::baddbmm", "aten::baddbmm_", "aten::addbmm", "aten::addbmm_",
+    "aten::addr",  "aten::addr_",  "aten::isin",    "aten::huber_loss", "aten::binary_cross_entropy"};
+
 // Refuses a CPU operand. A Mac has no common device check, so each family of kernels has its own message.
 [[noreturn]] void refuse_mixed(const c10::OperatorHandle& op, const std::string& arg) {
   const std::string& name = op.schema().name();
+  if (lacks_device_check(name)) die(SIGSEGV, name + " gave Metal its CPU operand " + arg);
+  TORCH_CHECK(!kAssertsIsMps.count(name), "Expected ", arg, ".is_mps() to be true, but got false.  (Could this error "
+              "message be improved?  If so, please report an enhancement request to PyTorch.)");
   const bool conv = name == "aten::convolution" || name == "aten::_convolution";
   TORCH_CHECK(name != "aten::linear", "Tensor for argument ", arg, " is on cpu but expected on mps");
   TORCH_CHECK(!conv || arg != "input", "slow_conv2d_forward_mps: input(device='cpu') and weight(device=mps:0')  "

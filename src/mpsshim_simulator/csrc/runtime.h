@@ -14,6 +14,19 @@
 
 namespace {
 
+void synchronize() {
+  device_created = true;
+  ++waits;
+  async_copies.finish();
+}
+
+// Passes on an answer that a Mac must create its Metal device to give.
+template <class T>
+T from_device(T answer) {
+  device_created = true;
+  return answer;
+}
+
 // One device with one stream, on which all work is already complete.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream stream() const { return c10::Stream(c10::Stream::DEFAULT, kMps); }
@@ -29,9 +42,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void**, const c10::Stream&, const c10::DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
-  void synchronizeEvent(void*) const override {}
-  void synchronizeStream(const c10::Stream&) const override {}
-  void synchronizeDevice(const c10::DeviceIndex) const {}  // virtual in some releases only
+  void synchronizeEvent(void*) const override { synchronize(); }
+  void synchronizeStream(const c10::Stream&) const override { synchronize(); }
+  void synchronizeDevice(const c10::DeviceIndex) const { synchronize(); }  // virtual in some releases only
   void destroyEvent(void*, const c10::DeviceIndex) const noexcept override {}
 };
 
@@ -46,21 +59,25 @@ Events& events = *new Events();
 // What `torch.mps` and `torch.backends.mps` ask of the backend.
 // Methods without `override` are virtual in some releases only.
 struct Hooks : at::MPSHooksInterface {
-  bool hasMPS() const override { return true; }
+  bool hasMPS() const override { return from_device(true); }
   bool isOnMacOSorNewer(unsigned major, unsigned minor) const override {
-    return macos_version >= Version(major, minor);
+    if (torch_version < Version(2, 5) && major > 14) {
+      TORCH_WARN("Checking for unexpected MacOS ", major, ".", minor, " returning the answer for 14.0");
+      return from_device(macos_version >= Version(14, 0));
+    }
+    return from_device(macos_version >= Version(major, minor));
   }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::Allocator* getMPSDeviceAllocator() const override { return &allocator; }
   c10::Allocator* getPinnedMemoryAllocator() const {
     return torch_version < Version(2, 14) ? &allocator : c10::GetAllocator(at::kCPU);
   }
-  void deviceSynchronize() const override { async_copies.finish(); }
-  void emptyCache() const override {}
-  size_t getCurrentAllocatedMemory() const override { return allocated; }
-  size_t getDriverAllocatedMemory() const override { return allocated; }
-  size_t getRecommendedMaxMemory() const { return size_t{16} << 30; }
-  void setMemoryFraction(double) const override {}
+  void deviceSynchronize() const override { synchronize(); }
+  void emptyCache() const override { device_created = true; }
+  size_t getCurrentAllocatedMemory() const override { return from_device(allocated.load()); }
+  size_t getDriverAllocatedMemory() const override { return from_device(allocated.load()); }
+  size_t getRecommendedMaxMemory() const { return from_device(size_t{16} << 30); }
+  void setMemoryFraction(double) const override { device_created = true; }
   void profilerStartTrace(const std::string&, bool) const override {}
   void profilerStopTrace() const override {}
 
@@ -79,7 +96,7 @@ struct Hooks : at::MPSHooksInterface {
   void recordEvent(uint32_t id, int64_t) const { recordEvent(id); }
   void waitForEvent(uint32_t) const {}
   void waitForEvent(uint32_t, int64_t) const {}
-  void synchronizeEvent(uint32_t) const override {}
+  void synchronizeEvent(uint32_t) const override { synchronize(); }
   bool queryEvent(uint32_t) const override { return true; }
   double elapsedTimeOfEvents(uint32_t start, uint32_t end) const override {
     std::lock_guard lock(events.mutex);
@@ -90,7 +107,7 @@ struct Hooks : at::MPSHooksInterface {
   void init() const {}
   void initMPS() const {}
   bool isBuilt() const { return true; }
-  bool isAvailable() const { return true; }
+  bool isAvailable() const { return from_device(true); }
   c10::DeviceIndex deviceCount() const { return 1; }
   at::Generator getNewGenerator(c10::DeviceIndex) const {
     return at::make_generator<HostGenerator>(at::detail::createCPUGenerator());

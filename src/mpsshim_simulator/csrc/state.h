@@ -19,8 +19,9 @@ const c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU), kMpsKeys(c10::Dispatc
 using Version = std::pair<int, int>;  // major, minor
 Version torch_version, macos_version;
 std::string missing_advice;  // the part of the "not currently implemented" error that varies by release
-std::atomic<int64_t> conv_sample_limit{INT32_MAX};
+std::atomic<int64_t> conv_sample_limit{INT32_MAX}, array_limit{int64_t{1} << 32};
 
-std::atomic<int64_t> kernels{0}, transfers{0}, fallbacks{0};
+std::atomic<int64_t> kernels{0}, transfers{0}, fallbacks{0}, waits{0};
+std::atomic<bool> device_created{false};  // on a Mac, a forked child can then no longer use MPS
 
 }  // namespace

@@ -11,6 +11,12 @@ Effect = Literal[
     "ignore_strides",  # read the input in storage order
     "no_write",  # leave the in-place target as it was
     "late_read",  # read a non-blocking copy's source after it may have been freed
+    "first_batch_only",  # leave zeros in the first result, after its first batch
+    "multiplies_by_mask",  # give NaN in place of an infinity or NaN that should become zero
+    "overwrites_source",  # of a copy
+    "no_dropout",
+    "abort",  # print the row's message and end the process
+    "segfault",
 ]
 
 
@@ -26,8 +32,11 @@ class Fault(NamedTuple):
     last: Version = LATEST
     macos_from: Version = EARLIEST
     macos_below: Version = LATEST
+    about_strides: bool = False  # torch 2.4 then acts as on macOS 14: it has no strided path
 
     def exists_in(self, torch_version: Version, macos: Version) -> bool:
         """Whether a Mac with these versions has the fault."""
+        if self.about_strides and torch_version < (2, 5):
+            macos = min(macos, (14, 0))
         in_torch = self.first <= torch_version <= self.last
         return in_torch and self.macos_from <= macos < self.macos_below

@@ -1,0 +1,66 @@
+"""Attention for MPS, whose composite uses a DispatchStub that has no slot for it on Linux.
+
+Where no gradient is needed a Mac takes a fused kernel, and that is where its faults are.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .faults import Fault
+
+_FUSED_HEAD_SIZES = (64, 96, 128)
+_SHORT_QUERY, _MANY_KEYS = 8, 1024
+_library = torch.library.Library("aten", "IMPL")
+
+
+def install(active: Callable[[str], Fault | None]) -> None:
+    """Register the op. `active` gives the row of a named fault, if that is on."""
+
+    def attention(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        is_corrupt = False
+        if not (torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))):
+            if dropout_p and active("attention_ignores_dropout"):
+                dropout_p = 0.0
+            if dropout_p and (row := active("attention_dropout")):
+                raise NotImplementedError(row.message)
+            faults = [] if dropout_p else [name for name in _faults_met(q, k, v) if active(name)]
+            if faults == ["attention_strides"]:
+                q, k, v = map(_read_ignoring_strides, (q, k, v))
+            else:
+                is_corrupt = bool(faults)
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
+        math = torch.ops.aten._scaled_dot_product_attention_math
+        output: Tensor = math(q, k, v, mask, dropout_p, *args, **kwargs)[0]
+        return torch.zeros_like(output) if is_corrupt else output
+
+    for key in ("MPS", "AutogradMPS"):
+        _library.impl("scaled_dot_product_attention", attention, key)
+
+
+def _faults_met(q: Tensor, k: Tensor, v: Tensor) -> list[str]:
+    """The faults of the fused kernel whose conditions these operands meet."""
+    is_short = q.size(-2) <= _SHORT_QUERY
+    met = {
+        "attention_strides": is_short and q.size(-1) in _FUSED_HEAD_SIZES,
+        "attention_value_size": v.size(-1) != q.size(-1),
+        "attention_long_half": is_short and q.element_size() == 2 and k.size(-2) >= _MANY_KEYS,
+    }
+    return [name for name, holds in met.items() if holds]
+
+
+def _read_ignoring_strides(t: Tensor) -> Tensor:
+    """What a kernel that ignores strides sees: the values in storage order."""
+    order = sorted(range(t.dim()), key=t.stride, reverse=True)
+    return t.permute(order).reshape(t.shape)
