@@ -9,8 +9,9 @@ from .build import TORCH_FOLDER
 from .versions import LATEST, Version
 
 # The kernels of `csrc/generic_kernels.h`: run the CPU's kernel on the device's memory; change only
-# a tensor's metadata; the first, with a limit on the sample size; fall back to the CPU.
-KernelKind = Literal["compute", "metadata", "convolution", "cpu"]
+# a tensor's metadata; the first, with a limit on the sample size; fall back to the CPU. A "composite"
+# is run as "compute" is, but a Mac needs no kernel for it.
+KernelKind = Literal["compute", "metadata", "convolution", "cpu", "composite"]
 
 # These have kernels written by hand, in `csrc/native_kernels.h`.
 _NATIVE = {"empty.memory_format", "empty_strided", "as_strided", "copy_"}
@@ -48,7 +49,7 @@ def kernels(torch_version: Version) -> dict[str, KernelKind]:
         if op in _COMPOSITE_ON_CPU or has_kernel(f"aten::{op}", "CPU")
     )
     return {
-        **{op: "compute" for op in _USE_DISPATCH_STUB if has_kernel(f"aten::{op}", _EXPLICIT)},
+        **{op: "composite" for op in _USE_DISPATCH_STUB if has_kernel(f"aten::{op}", _EXPLICIT)},
         **dict.fromkeys(runnable, "compute"),
         **dict.fromkeys(_METADATA, "metadata"),
         **dict.fromkeys(_CONVOLUTIONS, "convolution"),
