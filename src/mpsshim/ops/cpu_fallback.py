@@ -20,9 +20,6 @@ def on_cpu(
 ) -> Any:
     """Call an op or a Python function on CPU copies. Each tensor crosses once each way, at most."""
     name = operands.name_of(function)
-    if not asked and settings.strict("cpu"):
-        file, line = callsites.locate()[0]
-        raise StrictError(f"MPSSHIM_STRICT=cpu: {name} at {file}:{line} needs the CPU ({why})")
     started = time.perf_counter()
     outputs = {id(t) for t in operands.outputs(function, args, kwargs)}
     outputs -= {id(t) for t in operands.tensors(args)}
@@ -36,12 +33,19 @@ def on_cpu(
         downloaded.append(t)
         return t.cpu()
 
+    def run(*cpu_args: Any, **cpu_kwargs: Any) -> Any:
+        result = function(*cpu_args, **cpu_kwargs)  # first: a wrong call gets torch's own error
+        if not asked and settings.strict("cpu"):
+            file, line = callsites.locate()[0]
+            raise StrictError(f"MPSSHIM_STRICT=cpu: {name} at {file}:{line} needs the CPU ({why})")
+        return result
+
     def upload(t: Tensor) -> Tensor:
         has_no_mps_form = t.layout is not torch.strided or t.is_quantized or t.is_nested
         return t if has_no_mps_form else policy.move(t, MPS, patch)
 
     result = mapping.call_on_copies(
-        function, args, kwargs, download, receive=upload, adapt=operands.for_cpu
+        function, args, kwargs, download, receive=upload, adapt=operands.for_cpu, via=run
     )
     size, seconds = operands.nbytes((downloaded, result)), time.perf_counter() - started
     events.record(patch, "cpu", f"{name} ran on the CPU ({why})", nbytes=size, seconds=seconds)

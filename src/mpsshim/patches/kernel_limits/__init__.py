@@ -1,6 +1,7 @@
 """Ops whose MPS kernel refuses some inputs, so that PYTORCH_ENABLE_MPS_FALLBACK does not help.
 
-The version ranges were read from torch's macOS wheels.
+`AVOIDED` are the inputs that are recognised before the call, and `RETRIED` the ops whose refusals
+are repaired after it. The version ranges were read from torch's macOS wheels.
 """
 
 import dataclasses
@@ -12,14 +13,17 @@ from torch import Tensor
 
 from mpsshim.dtypes import policy
 from mpsshim.dtypes.entry.install import wrap_entry_points
-from mpsshim.ops import decompositions, pooling, workarounds
+from mpsshim.ops import decompositions, pooling, refusals, workarounds
 from mpsshim.ops.workarounds import Call, Workaround
-from mpsshim.patches.kernel_limits import convolutions, derivatives
+from mpsshim.patches.kernel_limits import complex_ops, convolutions, derivatives, lstm
 from mpsshim.patches.kernel_limits.convolutions import MAX_OUTPUT_SIDE, Convolution
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals, quirks
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues"
+_PULLS = "https://github.com/pytorch/pytorch/pull"
+_SOURCE = "https://github.com/pytorch/pytorch/blob/{}/aten/src/ATen/native/mps/operations/{}.mm"
+_RECORD = "https://github.com/pytorch/pytorch/blob/{}/torch/testing/_internal/common_mps.py"
 _CONVOLUTIONS = "convolution _convolution convolution_backward"
 
 
@@ -87,7 +91,7 @@ _LARGE_OUTPUT = Workaround(
     when=_large,
     remedy=_convolve,
 )
-ROWS = (
+AVOIDED = (
     Workaround(
         "uneven adaptive average pooling",
         f"{_ISSUES}/96056",
@@ -98,6 +102,7 @@ ROWS = (
     ),
     Workaround(
         "adaptive max pooling where one side grows and one shrinks",
+        _SOURCE.format("v2.13.0", "AdaptivePooling"),
         ops="adaptive_max_pool2d adaptive_max_pool2d_backward",
         when=_one_side_grows_one_shrinks,
         torch="<2.16",
@@ -106,11 +111,13 @@ ROWS = (
     dataclasses.replace(_LARGE_OUTPUT, torch="==2.5.*"),
     Workaround(
         "convolution sample over 2^31-1 elements",
+        "https://github.com/pytorch/pytorch/blob/v2.13.0/aten/src/ATen/native/Convolution.cpp",
         ops="convolution_overrideable convolution_backward_overrideable",
         remedy=_convolve,
     ),
     Workaround(
         "3-D transposed convolution",
+        _SOURCE.format("v2.7.0", "Convolution"),
         ops=_CONVOLUTIONS,
         when=_transposed_3d,
         remedy=_convolve,
@@ -118,6 +125,7 @@ ROWS = (
     ),
     Workaround(
         "3-D transposed convolution in half precision",
+        _SOURCE.format("v2.13.0", "Convolution"),
         ops="conv_transpose3d",
         when=_half,
         remedy=_convolve,
@@ -125,6 +133,7 @@ ROWS = (
     ),
     Workaround(
         "border or bicubic grid_sample",
+        _SOURCE.format("v2.10.0", "GridSampler"),
         ops="grid_sampler_2d",
         when=_border_or_bicubic,
         remedy=_decomposed if internals.has("decompositions") else None,
@@ -132,31 +141,124 @@ ROWS = (
     ),
     Workaround(
         "border or bicubic grid_sample",
+        _SOURCE.format("v2.10.0", "GridSampler"),
         ops="grid_sampler_2d_backward",
         when=_border_or_bicubic,
         torch="<2.11",
     ),
     Workaround(
+        "complex Cholesky",
+        f"{_PULLS}/191836",
+        ops="linalg_cholesky_ex",
+        functions=_functions("cholesky"),
+        when=complex_ops.is_complex,
+        torch="<2.14",
+    ),
+    Workaround(
+        "complex triangular solve",
+        _SOURCE.format("v2.9.0", "LinearAlgebra"),
+        ops="linalg_solve_triangular triangular_solve",
+        when=complex_ops.is_complex,
+        torch="<2.10",
+    ),
+    Workaround(
+        "complex variance",
+        f"{_PULLS}/195344",
+        functions=_functions("var", "std", "var_mean", "std_mean"),
+        when=complex_ops.is_complex,
+        remedy=complex_ops.spread,
+        torch="<2.15",
+    ),
+    Workaround(
+        "complex power",
+        f"{_ISSUES}/146338",
+        functions=_functions("pow") + " Tensor.__pow__ Tensor.__rpow__ Tensor.__ipow__",
+        when=complex_ops.is_complex,
+        torch="<2.15",
+    ),
+    Workaround(
+        "complex silu",
+        _RECORD.format("v2.13.0"),
+        functions="nn.functional.silu",
+        when=complex_ops.is_complex,
+        remedy=complex_ops.silu,
+    ),
+)
+RETRIED = (
+    Workaround(
+        "complex linear algebra",
+        f"{_ISSUES}/187107",
+        ops="cholesky cholesky_inverse cholesky_solve _cholesky_solve_helper linalg_cholesky_ex "
+        "linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve lu_unpack linalg_inv_ex "
+        "_linalg_solve_ex _linalg_det _linalg_slogdet linalg_solve_triangular triangular_solve "
+        "linalg_qr linalg_householder_product",
+    ),
+    Workaround(
+        "integer convolution",
+        _SOURCE.format("v2.13.0", "Convolution"),
+        ops="convolution convolution_backward",
+    ),
+    Workaround(
+        "integer or complex input, or a mode, that the kernel lacks",
+        _RECORD.format("v2.13.0"),
+        ops="addr renorm renorm_ im2col col2im index_reduce index_reduce_ scatter_reduce "
+        "scatter_reduce_ nanmedian nansum grid_sampler_3d upsample_bicubic2d "
+        "_upsample_bilinear2d_aa _upsample_bicubic2d_aa",
+    ),
+    Workaround(
+        "a layout that the kernel cannot view",
+        f"{_ISSUES}/160740",
+        ops="argmax argmin native_batch_norm_backward",
+    ),
+    Workaround("int64 dot", _RECORD.format("v2.8.0"), ops="dot", torch="<2.8"),
+    Workaround(
+        "int64 dot", _RECORD.format("v2.8.0"), ops="dot", torch="==2.8.*", macos_below=(14, 0)
+    ),
+    Workaround(
+        "integer or complex linear and addmm",
+        _RECORD.format("v2.13.0"),
+        functions="nn.functional.linear " + _functions("addmm"),
+    ),
+    Workaround(
         "integer matrix product",
-        functions=_functions("matmul", "mm", "bmm", "mv", "baddbmm", "addmv")
+        _SOURCE.format("v2.6.0", "LinearAlgebra"),
+        functions=_functions("matmul", "mm", "bmm", "mv", "addmv")
         + " Tensor.__matmul__ einsum tensordot",
         torch="<2.7",
     ),
-    Workaround("integer addmm", functions=_functions("addmm"), torch="<2.9"),
-    # Every release has it, but a wrapper would tax the commonest call of all.
-    Workaround("integer linear", functions="nn.functional.linear", only_when_forced=True),
-    Workaround("int64 input", functions=_functions("sigmoid", "log1p", "atan2"), torch="<2.8"),
+    Workaround(
+        "integer addbmm and baddbmm",
+        _RECORD.format("v2.10.0"),
+        functions=_functions("addbmm", "baddbmm"),
+        torch="<2.11",
+    ),
+    Workaround(
+        "int64 index_add", _RECORD.format("v2.8.0"), functions=_functions("index_add"), torch="<2.9"
+    ),
+    Workaround(
+        "int64 input",
+        _SOURCE.format("v2.6.0", "UnaryOps"),
+        functions=_functions("sigmoid", "log1p", "atan2"),
+        torch="<2.8",
+    ),
     Workaround(
         "complex, or before macOS 13.3 int64, cumulative op",
+        _SOURCE.format("v2.8.0", "UnaryOps"),
         functions=_functions("cumsum", "cumprod"),
         torch="<2.12",
     ),
-    Workaround("scatter_reduce mean", functions=_functions("scatter_reduce"), torch="<2.13"),
 )
+# `lstm.install` applies this one, because the op has to be taken above autograd.
+_LSTM = Workaround(
+    lstm.FAULT, _SOURCE.format("v2.13.0", "RnnOps"), ops="lstm", remedy=lstm.as_packed
+)
+ROWS = (*AVOIDED, *RETRIED, _LSTM)
 
 
 def apply(edits: Edits) -> None:
-    workarounds.install(edits, ROWS)
+    refusals.install(edits, RETRIED)
+    workarounds.install(edits, AVOIDED)
+    internals.optional(edits, "Python kernels", lstm.install)
     internals.optional(edits, "Python kernels", derivatives.install)
     internals.optional(edits, "conversions")
     if internals.has("conversions"):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsshim.ops import contiguous
 from mpsshim.pytorch.gradients import gradients
 
 MAX_OUTPUT_SIDE = 65536
@@ -55,7 +56,8 @@ class Convolution:
     def run(self, **changes: Any) -> Tensor:
         c = dataclasses.replace(self, **changes)
         geometry = (c.stride, c.padding, c.dilation, c.transposed, c.output_padding, c.groups)
-        return torch.convolution(c.input, c.weight, None, *geometry)
+        # A part of a filter is strided, and MPS misreads a strided weight.
+        return torch.convolution(c.input, contiguous.fresh(c.weight), None, *geometry)
 
 
 def forward(named: dict[str, Any]) -> Tensor:
