@@ -64,7 +64,7 @@ def test_each_part_of_a_name_matches_an_op(table):
 
 
 def test_the_tables_of_workarounds_were_found():
-    assert {"sort ignores strides", "integer linear"} <= {row.fault for row in ROWS}
+    assert {"sort ignores strides", "integer convolution"} <= {row.fault for row in ROWS}
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.fault)
@@ -87,6 +87,7 @@ def test_each_decomposition_is_found_for_its_op():
 
 
 def test_the_overloads_that_are_missing_with_their_op_exist():
+    assert all(internals.is_op(f"aten::{name}") for name in missing_ops._SENT_TO_THE_CPU)
     for pair in missing_ops._MISSING_WITH_THEIR_OP.items():
         assert all(map(internals.is_op, pair))
 

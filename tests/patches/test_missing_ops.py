@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import counting, mps, needs, recorded, run, same
+from helpers import TORCH, counting, fails_without_patch, mps, needs, recorded, run, same
 
 import mpsshim
 from mpsshim.pytorch import kernels
@@ -45,7 +45,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_missing_ops_give_the_cpus_values(name):
-    with pytest.raises(NotImplementedError, match="not currently implemented"):
+    with fails_without_patch(NotImplementedError, "not currently implemented"):
         CASES[name]("mps")
     mpsshim.enable("missing_ops")
     actual = CASES[name]("mps")
@@ -124,7 +124,8 @@ def test_transfers():
 
 def test_a_trip_in_backward_names_the_users_line():
     mpsshim.enable("missing_ops")
-    CASES["missing backward"]("mps")
+    target = mps(1, 2).unsqueeze(0)
+    with_gradient(lambda t: F.ctc_loss(t.log_softmax(2), target, [4], [2]), 4, 1, 3)("mps")
     (event,) = (e for e in recorded() if "backward" in e.what)
     assert event.kind == "cpu" and event.seconds > 0 and event.user_site.startswith(__file__)
 
@@ -136,6 +137,26 @@ def test_errors_are_torchs_own_and_strict_forbids_trips(monkeypatch):
     monkeypatch.setenv("MPSSHIM_STRICT", "cpu")
     with pytest.raises(mpsshim.StrictError, match=r"special_ndtri at .*test_missing_ops"):
         torch.special.ndtri(mps(0.5))
+
+
+UNSEEN = {
+    "linalg_svd": with_gradient(lambda t: torch.linalg.svd(t).S, 3, 2),
+    "embedding_renorm_": lambda d: F.embedding(
+        torch.tensor([0, 2], device=d), data(d, 3, 4), max_norm=0.5
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_what_torch_itself_sends_to_the_cpu_is_recorded(name, monkeypatch):
+    if name == "linalg_svd" and TORCH >= 14:
+        pytest.skip("it has a kernel")
+    mpsshim.enable("missing_ops")
+    same(UNSEEN[name]("mps"), UNSEEN[name]("cpu"))
+    assert [(e.kind, e.what.split()[0]) for e in recorded()] == [("cpu", f"aten::{name}")]
+    monkeypatch.setenv("MPSSHIM_STRICT", "cpu")
+    with pytest.raises(mpsshim.StrictError, match=name):
+        UNSEEN[name]("mps")
 
 
 def test_an_op_registered_later_by_another_package():

@@ -1,7 +1,8 @@
 """Missing ops that can be computed on the device, exactly, from ops that MPS has.
 
-Each function takes the op's arguments without its `out=` ones, and writes none of them. Only
-formulas as accurate as the kernel belong here: `erfc` is not `1 - erf`.
+Each function takes the op's arguments without its `out=` ones, and writes none of them but `noise`.
+Only formulas as accurate as the kernel belong here: `erfc` is not `1 - erf`. Nor does a loop over
+the data, as in `ctc_loss` or `geqrf`, whose launches would cost more than the CPU fallback.
 """
 
 import functools
@@ -12,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsshim.ops import decompositions_math as maths
+from mpsshim.ops import decompositions_nn as layers
+from mpsshim.ops import decompositions_reductions as reductions
 from mpsshim.ops import pooling
 from mpsshim.pytorch import internals, kernels
 from mpsshim.pytorch.gradients import gradients
@@ -24,7 +28,7 @@ Decomposition = Callable[..., Any]
 _FROM_TORCH = {
     *("_addmm_activation", "col2im", "glu_backward", "grid_sampler_2d", "hardshrink", "heaviside"),
     *("im2col", "index_copy", "isin", "isneginf", "isposinf", "max_unpool2d", "max_unpool3d"),
-    *("multi_margin_loss", "multilabel_margin_loss_forward", "mvlgamma", "native_dropout_backward"),
+    *("multi_margin_loss", "mvlgamma", "native_dropout_backward"),
     *("sinc", "special_entr", "special_xlog1py", "unfold_backward", "upsample_bicubic2d"),
     *("upsample_nearest3d", "_upsample_nearest_exact3d", "upsample_trilinear3d"),
 }
@@ -92,7 +96,7 @@ def _pdist(x: Tensor, p: float = 2.0) -> Tensor:
     if p == math.inf:  # the kernel shares out a tie's gradient differently
         raise ValueError
     if n * n * x.size(1) > 2**27:  # every difference is held at once
-        raise MemoryError
+        raise ValueError
     rows, columns = _triangle(torch.triu, n, n, 1, device=x.device)
     distances: Tensor = torch.linalg.vector_norm(x[rows] - x[columns], p, dim=1)
     return distances
@@ -105,13 +109,6 @@ def _triangle(
         torch.ones(rows, columns, dtype=torch.bool, device=options["device"]), offset
     )
     return mask.nonzero().t().contiguous().to(options.get("dtype") or torch.int64)
-
-
-def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
-    lower = factor.mH if upper else factor
-    half = torch.linalg.solve_triangular(lower, b, upper=False)
-    solution: Tensor = torch.linalg.solve_triangular(lower.mH, half, upper=True)
-    return solution
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
@@ -164,32 +161,53 @@ def _assert(x: Tensor, message: str = "") -> None:
 _OURS: dict[str, Decomposition] = {
     "_adaptive_avg_pool3d": pooling.adaptive_average,
     "_adaptive_avg_pool3d_backward": functools.partial(pooling.adaptive_average_backward, dims=3),
-    "adaptive_avg_pool3d": pooling.adaptive_average,
-    "adaptive_avg_pool3d_backward": functools.partial(pooling.adaptive_average_backward, dims=3),
     "_add_relu": lambda x, y, alpha=1: torch.add(x, y, alpha=alpha).relu(),
     "_aminmax": lambda x, dim=None, keepdim=False: torch.aminmax(x, dim=dim, keepdim=keepdim),
     "_assert_async": _assert,
-    "_cholesky_solve_helper": _cholesky_solve,
+    "_cholesky_solve_helper": maths.cholesky_solve,
     "_pdist_backward": lambda grad, x, p, _: gradients(lambda t: _pdist(t, p), [x], grad)[0],
     "_pdist_forward": _pdist,
+    "_segment_reduce_backward": reductions.segment_reduce_backward,
+    "_upsample_bicubic2d_aa_backward": layers.antialiased_backward("_upsample_bicubic2d_aa"),
+    "_upsample_bilinear2d_aa_backward": layers.antialiased_backward("_upsample_bilinear2d_aa"),
     "_upsample_nearest_exact3d_backward": _upsample_backward("_upsample_nearest_exact3d"),
+    "adaptive_avg_pool3d": pooling.adaptive_average,
+    "adaptive_avg_pool3d_backward": functools.partial(pooling.adaptive_average_backward, dims=3),
+    "adaptive_max_pool3d": pooling.adaptive_max_3d,
+    "adaptive_max_pool3d_backward": lambda grad, x, indices: pooling.unpool(grad, x, indices, 3),
     "angle": _angle,
     "cauchy_": _cauchy,
     "channel_shuffle": lambda x, groups: (
         x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()
     ),
+    "fractional_max_pool2d": functools.partial(pooling.fractional_max, dims=2),
+    "fractional_max_pool2d_backward": lambda grad, x, *rest: pooling.unpool(grad, x, rest[-1], 2),
+    "fractional_max_pool3d": functools.partial(pooling.fractional_max, dims=3),
+    "fractional_max_pool3d_backward": lambda grad, x, *rest: pooling.unpool(grad, x, rest[-1], 3),
+    "frexp": maths.frexp,
     "geometric_": _geometric,
     "hardshrink_backward": lambda grad, x, limit: grad.masked_fill(x.abs() <= limit, 0),
+    "linalg_matrix_exp": maths.matrix_exp,
     "log_normal_": _log_normal,
     "logit_": torch.logit,
+    "logspace": maths.logspace,
     "max": torch.max,
     "min": torch.min,
+    "mode": reductions.mode,
     "multi_margin_loss_backward": _backward_of("multi_margin_loss"),
+    "multilabel_margin_loss_backward": layers.multilabel_margin_loss_backward,
+    "multilabel_margin_loss_forward": layers.multilabel_margin_loss,
     "narrow_copy": lambda x, dim, start, length: x.narrow(dim, start, length).clone(),
     "native_dropout": _dropout,
+    "ormqr": maths.ormqr,
     "put_": _put,
     "round": _round,
+    "rrelu_with_noise": layers.rrelu,
     "rsub": lambda x, y, *, alpha=1: torch.sub(y, x, alpha=alpha),
+    "segment_reduce": reductions.segment_reduce,
+    "special_laguerre_polynomial_l": maths.laguerre,
+    "special_legendre_polynomial_p": maths.legendre,
+    "special_log_ndtr": maths.log_ndtr,
     "std": aten.std.correction,
     "take": _take,
     "tril_indices": functools.partial(_triangle, torch.tril),

@@ -4,6 +4,7 @@ Without it: "The operator ... is not currently implemented for the MPS device", 
 by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -11,11 +12,12 @@ from typing import Any
 
 import torch
 
+from mpsshim.base import versions
 from mpsshim.base.exceptions import StrictError
 from mpsshim.ops import cpu_fallback, decompositions, forced_to_cpu
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch import errors, internals, kernels, operands, quirks
 from mpsshim.pytorch.internals import Key, OpOverload, schema_of
 from mpsshim.pytorch.kernels import Native
 from mpsshim.recording import events
@@ -23,6 +25,17 @@ from mpsshim.recording import events
 _PATCH = "missing_ops"
 # The `out=` forms of these ops are registered for every device, but refuse MPS if the op does.
 _MISSING_WITH_THEIR_OP = {"aten::mode": "aten::mode.values"}
+# A Mac registers these, but only to send them to the CPU, where no report would see them.
+_SENT_TO_THE_CPU = {
+    "embedding_renorm_": "",
+    "linalg_svd": "<2.14",
+    "linalg_svd.U": "<2.14",
+    "col2im": "<2.8",
+    "upsample_nearest3d.vec": "<2.8",
+    "im2col": "<2.6",
+    "bitwise_left_shift.Tensor_out": "<2.5",
+    "bitwise_right_shift.Tensor_out": "<2.5",
+}
 # Other namespaces of torch itself, whose tensors MPS cannot hold or whose ops must not move.
 _TORCHS_OWN = {
     *("aten", "prim", "prims", "c10d", "_c10d_functional", "c10d_functional", "_dtensor"),
@@ -50,6 +63,9 @@ def apply(edits: Edits) -> None:
             kernels.intercept(edits, name, _run)
         else:
             others.cover(name)
+    for name, releases in _SENT_TO_THE_CPU.items():
+        if versions.torch_is(releases):
+            kernels.intercept(edits, f"aten::{name}", _run, above_autograd=True)
     internals.optional(edits, "other packages' ops", others.watch)
     forced_to_cpu.install(edits)
 
@@ -67,10 +83,9 @@ def _run(op: OpOverload, native: Native, /, *args: Any, **kwargs: Any) -> Any:
         _thread.under_way = (*under_way, op)
         try:
             return _on_device(op, decomposition, args, kwargs)
-        except StrictError:
-            raise
-        except Exception:
-            pass  # the CPU kernel either copes or gives torch's own error
+        except Exception as error:  # the CPU kernel either copes or gives torch's own error
+            if isinstance(error, StrictError) or errors.is_device_failure(error):
+                raise
         finally:
             _thread.under_way = under_way
     if under_way:
@@ -82,17 +97,26 @@ def _on_device(
     op: OpOverload, decomposition: Function, args: operands.Args, kwargs: operands.Kwargs
 ) -> Any:
     outs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
-    result = decomposition(*args, **{k: v for k, v in kwargs.items() if k not in outs})
-    if targets := operands.targets(op, args, kwargs):
+    with _without_autocast():
+        result = decomposition(*args, **{k: v for k, v in kwargs.items() if k not in outs})
+    side_outputs = {id(t) for t in operands.side_outputs(op, args, kwargs)}
+    if targets := [t for t in operands.targets(op, args, kwargs) if id(t) not in side_outputs]:
         values = list(operands.tensors(result))
         pairs = list(zip(targets, values, strict=True))
-        if outs and not all(torch.can_cast(value.dtype, t.dtype) for t, value in pairs):
-            raise _NeedsCpu
+        if outs and any(t.dtype != value.dtype or not t.is_mps for t, value in pairs):
+            raise _NeedsCpu  # each kernel has its own rule for a cast
         written = tuple(operands.write(target, value) for target, value in pairs)
         result = written[0] if len(written) == 1 else written
     what = f"{operands.name_of(op)} was built from other ops on the device"
     events.record(_PATCH, "workaround", what, nbytes=operands.nbytes(result))
     return result
+
+
+def _without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """A kernel computes in its operands' dtype; autocast would halve a decomposition's products."""
+    if quirks.autocast_supports_mps() and torch.is_autocast_enabled("mps"):
+        return torch.autocast("mps", enabled=False)
+    return contextlib.nullcontext()
 
 
 class _OtherPackages:
