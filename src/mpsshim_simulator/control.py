@@ -140,7 +140,7 @@ def _install(macos: Version) -> None:
         raise SimulatorError("this torch already has a real MPS backend; unset MPSSHIM_SIMULATE")
     if sys.platform != "linux":
         raise SimulatorError(f"it runs on Linux only, and this is {sys.platform}")
-    from . import attention, build, ops, python_side  # these import torch
+    from . import attention, build, lstm, ops, python_side  # these import torch
 
     release = torch_version()
     fallback = _fallback_enabled(release)
@@ -164,6 +164,7 @@ def _install(macos: Version) -> None:
         _switch_row(index, row.exists_in(release, macos))
     python_side.install(release, macos)
     attention.install(_active_row)
+    lstm.install(_active_row)
 
 
 def _active_row(name: str) -> Fault | None:

@@ -1,12 +1,14 @@
+import copy
 import io
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import counting, recorded, same
+from helpers import TORCH, counting, fails_without_patch, has_torchscript, recorded, same
 
 import mpsshim
 from mpsshim import simulator
+from mpsshim.patches import kernel_limits
 from mpsshim.pytorch import kernels
 
 CONVOLUTIONS = {
@@ -61,7 +63,7 @@ def test_uneven_pooling_keeps_a_nan_in_its_own_cell():
 
 def test_float8_is_widened_and_recorded():
     small = torch.tensor([0.5, 448.0]).to(torch.float8_e4m3fn)
-    with pytest.raises(TypeError, match="Float8"):
+    with fails_without_patch(TypeError, "Float8"):
         small.to("mps").float()
     mpsshim.enable("kernel_limits")
     file = io.BytesIO()
@@ -91,8 +93,96 @@ def test_derivatives_through_linear_and_max_pool(derivative):
     model = torch.nn.Sequential(torch.nn.MaxPool2d(2), torch.nn.Linear(2, 3))
     x = torch.randn(1, 4, 4)
     expected = derivative(model, x)
-    with pytest.raises(RuntimeError, match="max_pool2d"):
+    with fails_without_patch(RuntimeError, "max_pool2d"):
         derivative(model.to("mps"), x.to("mps"))
     mpsshim.enable("kernel_limits")
     same(derivative(model, x.to("mps")), expected)
     assert not kernels.is_ours("aten::linear")
+
+
+def test_every_row_links_its_evidence():
+    prefix = "https://github.com/pytorch/pytorch/"
+    assert not [row.fault for row in kernel_limits.ROWS if not row.link.startswith(prefix)]
+
+
+def with_gradients(function, x, device):
+    leaf = x.to(device, copy=True).requires_grad_()
+    results = torch.utils._pytree.tree_leaves(function(leaf))
+    return *results, *torch.autograd.grad(sum(r.abs().sum() for r in results), leaf)
+
+
+COMPLEX = {
+    "cholesky": lambda a: torch.linalg.cholesky(a @ a.mH),
+    "solve": lambda a: torch.linalg.solve(a, a[0].conj()),
+    "slogdet": lambda a: torch.linalg.slogdet(a).logabsdet,
+    "lu": lambda a: torch.linalg.lu(a)[1:],
+    "qr": lambda a: torch.linalg.qr(a).R,
+    "var": lambda a: a.conj().var(0, keepdim=True),
+    "std_mean": lambda a: torch.std_mean(input=a, dim=1, correction=0),
+    "std of a constant": lambda a: a[:1].expand(2, 3).std(0),
+    "power": lambda a: (a**a, 2**a, a.clone().pow_(a.detach().real)),
+    "unfold": lambda a: F.unfold(a[None], 2),
+    "addmm": lambda a: a.clone().addmm_(a, a, alpha=2j),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_complex_ops_forward_and_backward(name):
+    a = torch.randn(3, 3, dtype=torch.complex64)
+    expected = with_gradients(COMPLEX[name], a, "cpu")
+    if name != "unfold" or TORCH >= 8:  # before, a Mac runs its backward on the CPU
+        with fails_without_patch((RuntimeError, AssertionError)):
+            same(with_gradients(COMPLEX[name], a, "mps"), expected)
+    mpsshim.enable()
+    actual = with_gradients(COMPLEX[name], a, "mps")
+    same(actual, expected, rtol=1e-3, atol=1e-4)
+    assert [(t.dtype, t.is_mps) for t in actual] == [(t.dtype, True) for t in expected]
+    assert recorded()
+
+
+def test_complex_variance_stays_on_the_device(monkeypatch):
+    monkeypatch.setenv("MPSSHIM_STRICT", "cpu")
+    mpsshim.enable("kernel_limits")
+    a, out = torch.randn(3, 4, dtype=torch.complex64), torch.empty(0, device="mps")
+    assert torch.std(a.to("mps"), 1, out=out) is out
+    same(out, a.std(1))
+
+
+def test_integer_linear_works_by_default():
+    x = torch.arange(6).view(2, 3) + 2**25
+    with fails_without_patch(match="linear for non-float"):
+        F.linear(x.to("mps"), x.to("mps"))
+    mpsshim.enable()
+    result = F.linear(x.to("mps"), weight=x.to("mps"))
+    assert result.is_mps and result.cpu().equal(F.linear(x, x))
+
+
+@has_torchscript
+def test_the_wrapped_hot_functions_can_be_scripted():
+    mpsshim.enable("kernel_limits")
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.SiLU()), torch.randn(3)
+    assert torch.jit.script(model)(x).equal(model(x))
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+@pytest.mark.parametrize("form", ["batch_first", "time_first", "unbatched", "packed"])
+def test_lstm_with_projections(form):
+    options = {"proj_size": 2, "bidirectional": True, "batch_first": form == "batch_first"}
+    on_cpu, x = torch.nn.LSTM(3, 4, num_layers=2, **options), torch.randn(5, 2, 3)
+    on_mps = copy.deepcopy(on_cpu).to("mps")
+
+    def run(model, device):
+        given = leaf = x.to(device, copy=True).requires_grad_()
+        if form == "packed":
+            given = torch.nn.utils.rnn.pack_padded_sequence(leaf, [3, 5], enforce_sorted=False)
+        output, (h, c) = model(given[0] if form == "unbatched" else given)
+        output = output.data if form == "packed" else output
+        loss = output.sin().sum() + h.square().sum() + c.sum()
+        return output, h, c, *torch.autograd.grad(loss, [leaf, *model.parameters()])
+
+    if form != "packed":
+        with fails_without_patch(match="LSTM with projections"):
+            run(on_mps, "mps")
+    mpsshim.enable("kernel_limits")
+    same(run(on_mps, "mps"), run(on_cpu, "cpu"))
+    assert [event.kind for event in recorded()] == ["workaround"] * (form != "packed")

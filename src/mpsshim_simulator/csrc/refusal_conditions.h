@@ -1,6 +1,8 @@
 // The conditions that the rows of faults/refusals.py name.
 #pragma once
 
+#include <ATen/core/grad_mode.h>
+
 #include "call.h"
 
 namespace {
@@ -11,6 +13,19 @@ const Conditions kRefusalConditions = {
     {"integer", [](const Call& c) { return c10::isIntegralType(c.first().scalar_type(), true); }},
     {"int64", [](const Call& c) { return c.first().scalar_type() == at::kLong; }},
     {"complex", [](const Call& c) { return c.first().is_complex(); }},
+    {"int32", [](const Call& c) { return c.first().scalar_type() == at::kInt; }},
+    {"uint8", [](const Call& c) { return c.first().scalar_type() == at::kByte; }},
+    {"complex_factor", [](const Call& c) {
+       for (const char* name : {"alpha", "beta"})
+         if (c[name].toScalar().toComplexDouble().imag() != 0) return true;
+       return false;
+     }},
+    {"complex_tensor_exponent", [](const Call& c) {
+       return c["exponent"].isTensor() &&
+              (c["exponent"].toTensor().is_complex() || (c["self"].isTensor() && c.first().is_complex()));
+     }},
+    {"records_gradient", [](const Call& c) { return at::GradMode::is_enabled() && c.first().requires_grad(); }},
+    {"non_contiguous_self", [](const Call& c) { return !c.first().is_contiguous(); }},
     {"shrinking_and_growing_pool", [](const Call& c) {
        auto [h, w] = pool_sides(c);
        return (h.first - h.second) * (w.first - w.second) < 0;
@@ -34,6 +49,11 @@ const Conditions kRefusalConditions = {
     {"transposed_3d_half", [](const Call& c) { return transposed_3d(c) && c.first().element_size() == 2; }},
     {"border", [](const Call& c) { return c["padding_mode"].toInt() == 1; }},
     {"bicubic", [](const Call& c) { return c["interpolation_mode"].toInt() == 2; }},
+    {"nearest", [](const Call& c) { return c["interpolation_mode"].toInt() == 1; }},
+    {"prod", [](const Call& c) { return c["reduce"].toStringRef() == "prod"; }},
+    {"amin_or_amax", [](const Call& c) {
+       return c["reduce"].toStringRef() == "amin" || c["reduce"].toStringRef() == "amax";
+     }},
     {"mean", [](const Call& c) { return c["reduce"].toStringRef() == "mean"; }},
 };
 

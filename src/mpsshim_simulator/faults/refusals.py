@@ -1,4 +1,8 @@
-"""Kernels that refuse a dtype, a size or a mode."""
+"""Kernels that refuse a dtype, a size or a mode, or take a dtype that they cannot compute in.
+
+Messages and ranges come from torch's macOS wheels and from the record of its Mac tests, in
+`torch/testing`. A row with no last release is in the newest wheel that was read for it.
+"""
 
 from ..versions import LATEST, Version
 from .row import Fault
@@ -29,6 +33,13 @@ _LARGE_2_5 = _LARGE + (
 _NON_FLOAT = "MPS device does not support {} for non-float inputs"
 _INT64 = "MPS does not support {} op with int64 input"
 _SCAN = "MPS does not support {}_out_mps op with int64 input. Support has been added in macOS 13.3"
+_NO_SHADER = "Failed to create function state object for: {}"
+_LU = "linalg_lu_factor linalg_lu_factor_ex linalg_lu lu_unpack _linalg_det _linalg_slogdet"
+_TRIANGULAR = "linalg_solve_triangular triangular_solve"
+_ONLY_FLOAT = "linalg.solve.triangular(); Only float is supported!"
+_SCATTER = "scatter_reduce scatter_reduce_"
+_EXTREME = "scatter_reduce(amin/amax) on int64 requires {}"
+_COMPLEX_OUTPUT = "{} does not support automatic differentiation for outputs with complex dtype."
 
 # fmt: off
 REFUSALS = (
@@ -55,5 +66,47 @@ REFUSALS = (
              "cumulative ops are not yet supported for complex", last=(2, 11)),
     _refusal("scatter_mean", "scatter_reduce scatter_reduce_", "mean",
              "Scatter reduce mean mode not yet supported in MPS", last=(2, 12)),
+
+    _refusal("integer_addr", "addr", "integer", "MPS device does not support addr for non-float input"),
+    _refusal("integer_addbmm", "addbmm addbmm_ baddbmm baddbmm_", "integer", _NON_FLOAT.format("addbmm or baddbmm"), last=(2, 10)),
+    _refusal("integer_convolution", _CONV, "integer", "Convolution is supported only for Floating types"),
+    _refusal("int64_dot", "dot", "int64", "MPS: dot op doesn't support int64 input", last=(2, 7)),
+    Fault("int64_dot", "dot", "int64", "RuntimeError", "MPS: dot op doesn't support int64 input on MacOS13",
+          first=(2, 8), last=(2, 8), macos_below=(14, 0)),
+    _refusal("int64_index_add", "index_add index_add_", "int64", "index_add(): Expected non int64 dtype for source.", last=(2, 8)),
+    _refusal("int64_index_reduce", "index_reduce index_reduce_", "int64", "index_reduce for MPS does not support torch.long dtype"),
+    _refusal("integer_scatter", _SCATTER, "int64 amin_or_amax", "not supported for torch.int64", last=(2, 12)),
+    Fault("integer_scatter", _SCATTER, "int32 amin_or_amax", "RuntimeError", "torch.int32 is only supported on MacOS15+",
+          last=(2, 12), macos_below=(15, 0)),
+    Fault("integer_scatter", _SCATTER, "int64 amin_or_amax non_contiguous_self", "RuntimeError", _EXTREME.format("contiguous self"), first=(2, 13)),
+    Fault("old_macos_scatter", _SCATTER, "int64 amin_or_amax", "RuntimeError", _EXTREME.format("macOS 15 or newer"),
+          first=(2, 13), macos_below=(15, 0)),
+    _refusal("old_macos_scatter", _SCATTER, "int64 amin_or_amax", "not supported for torch.int64", last=(2, 12)),
+    _refusal("nearest_grid_sample_3d", "grid_sampler_3d", "nearest", "grid_sampler_3d: Unsupported Nearest interpolation", last=(2, 12)),
+    Fault("lstm_projection", "", "", "RuntimeError", "LSTM with projections is not currently supported with MPS."),  # see lstm.py
+
+    _refusal("complex_lu", _LU, "complex", "linalg.lu_factor(): MPS doesn't support complex types."),
+    _refusal("complex_solve", "_linalg_solve_ex", "complex", "linalg.lu_factor(): MPS only supports floats."),
+    _refusal("complex_solve", "linalg_lu_solve", "complex", "linalg.lu_solve(): MPS only supports float32."),
+    _refusal("complex_inverse", "linalg_inv_ex", "complex", "linalg_inv: not supported for complex types yet!"),
+    _refusal("complex_inverse", "cholesky_inverse", "complex", "cholesky_inverse: MPS only supports float type!"),
+    Fault("complex_triangular", f"{_TRIANGULAR} _cholesky_solve_helper", "complex", "RuntimeError", _ONLY_FLOAT, first=(2, 10)),
+    _refusal("complex_qr", "linalg_qr", "complex", "linalg_qr: MPS currently supports float32 only"),
+    _refusal("complex_factor", "addmm addmm_ addr", "complex_factor", "value cannot be converted to type double without overflow"),
+    _refusal("complex_shaders", "renorm renorm_", "complex", _NO_SHADER.format("renorm_float2")),
+    _refusal("complex_shaders", "col2im", "complex", _NO_SHADER.format("col2im_kernel_float2")),
+    # The record gives no message for these, so it is inferred: a Metal kernel lacks the dtype.
+    _refusal("complex_shaders", "silu silu_", "complex", _NO_SHADER.format("silu_dense_float2_float2")),
+    Fault("integer_scatter", _SCATTER, "int64 prod", "RuntimeError", _NO_SHADER.format("scatter_reduce_prod_long"), first=(2, 13)),
+    *(_refusal("uint8_resize", op, "uint8", _NO_SHADER.format(f"{op.lstrip('_')}_uchar"))
+      for op in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")),
+    # These have no check of the dtype; zeros stand for their wrong values. A Mac's complex variance
+    # is itself complex, which autograd refuses.
+    Fault("complex_triangular", _TRIANGULAR, "complex", "zeros", last=(2, 9)),
+    Fault("complex_cholesky", "cholesky linalg_cholesky_ex", "complex", "zeros", last=(2, 13)),
+    Fault("complex_power", "pow pow_", "complex_tensor_exponent", "zeros", last=(2, 14)),
+    *(_refusal("complex_variance", f"{op} {op}_mean", "complex records_gradient", _COMPLEX_OUTPUT.format(op), last=(2, 14))
+      for op in ("var", "std")),
+    Fault("complex_variance", "var std var_mean std_mean", "complex", "zeros", last=(2, 14)),
 )
 # fmt: on
