@@ -1,5 +1,12 @@
+import re
+
 import pytest
 from helpers import run
+
+import mpsshim
+from mpsshim.base import mps_errors
+from mpsshim.runtime import error_hints
+from mpsshim_simulator.faults import REFUSALS
 
 MIXED = "torch.ones(2) + torch.ones(2, device='mps')"
 
@@ -40,3 +47,32 @@ def test_the_programs_own_hook_still_runs(order):
     hook = "sys.excepthook = lambda *error: print('theirs', file=sys.stderr)"
     lines = run(f"import sys; {order.format(hook=hook)}; {MIXED}", status=1).stderr.splitlines()
     assert len(lines) == 2 and lines[0] == "theirs" and "MPSSHIM_DEVICE_ALIGN=1" in lines[1]
+
+
+# As a Mac words them, by the patch that handles them.
+MESSAGES = {
+    "DEVICE_ALIGN": [
+        "Expected mat.is_mps() to be true, but got false.",
+        "Input tensor needs to be mps layout",
+    ],
+    "KERNEL_LIMITS": [
+        "[srcBuf length] > 0 INTERNAL ASSERT FAILED. Placeholder tensor is empty!",
+        "log_softmax for complex is not supported for MPS",
+        "MPSGraph does not support tensor dims larger than INT_MAX",
+        "grid_sampler_3d: Unsupported Bicubic interpolation",
+        *(row.message for row in REFUSALS if row.message and "overflow" not in row.message),
+    ],
+}
+
+
+@pytest.mark.parametrize("variable", MESSAGES)
+def test_each_message_of_a_mac_gets_a_hint(variable, monkeypatch):
+    monkeypatch.setenv(f"MPSSHIM_{variable}", "0")
+    mpsshim.enable()
+    hints = {text: error_hints.hint(RuntimeError(text)) or "" for text in MESSAGES[variable]}
+    assert not [text for text, hint in hints.items() if f"MPSSHIM_{variable}=1" not in hint]
+
+
+def test_the_messages_of_kernel_bugs_are_recognised():
+    assert re.search(mps_errors.KERNEL_BUG, "view size is not compatible with input tensor's size")
+    assert re.search(mps_errors.KERNEL_BUG, "attention for MPS does not support dropout.")

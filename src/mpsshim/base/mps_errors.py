@@ -19,7 +19,16 @@ REFUSED_INPUT = (
     r"|MPS does not support \w+ op with int64|cumulative ops are not yet supported for complex"
     r"|Scatter reduce mean mode|convolution(_backward)?_overrideable"
     r"|forward AD with (linear|max_pool2d) |max_pool2d .* is not infinitely differentiable"
+    r"|Failed to create function state object for|Convolution is supported only for Floating types"
+    r"|MPS doesn't support complex types|Only float is supported!|not supported for complex"
+    r"|for complex is not supported for MPS|MPS (currently |only )?supports float"
+    r"|: Unsupported (Bicubic|Nearest)|Placeholder tensor is empty!|larger than INT_MAX"
+    r"|LSTM with projections is not|for MPS does not support torch\.|not supported for torch\.int64"
+    r"|MPS device does not support addbmm|dot op doesn't support int64|Expected non int64 dtype"
+    r"|torch\.int32 is only supported on MacOS"
+    r"|scatter_reduce\(amin/amax\) on int64|(var|std) does not support automatic differentiation"
 )
+KERNEL_BUG = r"view size is not compatible|for MPS does not support dropout"
 GENERATOR = (
     r"Expected a 'mps(:0)?' (device type for generator|generator device) but found 'cpu'"
     r"|Expected a 'cpu' (device type for generator|generator device) but found 'mps"
@@ -34,6 +43,7 @@ MIXED_DEVICES = (
     r"|Input type \(.*\) and (weight|bias) type \(.*\) should be the same"
     r"|Tensor on device \S+ is not on the expected device|invalid gradient .* expected device"
     r"|'lengths' argument should be a 1D CPU"
+    r"|Expected \S+\.is_mps\(\) to be true|needs to be mps layout"
 )
 NUMPY = r"can't convert \S+ device type tensor to numpy"
 NO_CUDA = (
