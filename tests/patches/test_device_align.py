@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import REFUSED, counting, f64, mps, recorded, same
+from helpers import counting, f64, fails_without_patch, mps, recorded, same
 from torch import nn
 
 import mpsshim
@@ -64,7 +64,6 @@ CASES = {
     "masked_fill": lambda move: move(ramp(2)).masked_fill(INDEX > 0, 5),
     "cross entropy": lambda move: F.cross_entropy(move(ramp(2, 2)), INDEX, weight=ramp(2)),
     "mse": lambda move: nn.MSELoss()(move(ramp(2)), ramp(2) * 2),
-    "solve": lambda move: torch.linalg.solve_triangular(torch.eye(2), move(ramp(2, 2)), upper=True),
     "meshgrid": lambda move: torch.meshgrid(move(ramp(2)), ramp(3), indexing="ij")[1],
     "take_along_dim": lambda move: torch.take_along_dim(move(ramp(2)), INDEX),
     "block_diag": lambda move: torch.block_diag(move(ramp(2)), ramp(2)),
@@ -86,12 +85,40 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_mixed_operands_meet_on_the_accelerator(name):
     expected = CASES[name](lambda t: t)
-    with pytest.raises(REFUSED):
+    with fails_without_patch():
         CASES[name](lambda t: t.to("mps"))
     mpsshim.enable("device_align")
     actual = CASES[name](lambda t: t.to("mps"))
     assert actual.is_mps and recorded()
     same(actual, expected)
+
+
+# Unpatched, these crash the process: see tests/simulator/test_aborts_and_waits.py.
+SOLVES = {
+    "triangular": lambda move: torch.linalg.solve_triangular(
+        torch.eye(2) * 2, move(ramp(2, 2)), upper=True
+    ),
+    "general": lambda move: torch.linalg.solve(A=move(torch.eye(2) + 1), B=ramp(2)),
+    "in a distribution": lambda move: torch.distributions.MultivariateNormal(
+        ramp(2), scale_tril=torch.eye(2) * 2
+    ).log_prob(move(ramp(3, 2))),
+}
+
+
+@pytest.mark.parametrize("name", SOLVES)
+def test_a_kernel_that_checks_no_devices_never_sees_two(name):
+    mpsshim.enable("device_align")
+    same(SOLVES[name](lambda t: t.to("mps")), SOLVES[name](lambda t: t))
+
+
+def test_mixtures_that_torch_allows_are_left_alone():
+    mpsshim.enable("device_align")
+    x = ramp(2, 2).to("mps")
+    x[INDEX] = x.clone()
+    x[0] = ramp(2)
+    assert [t.device.type for t in torch.broadcast_tensors(x, ramp(2))] == ["mps", "cpu"]
+    packed = nn.utils.rnn.pack_padded_sequence(ramp(2, 2, 2).to("mps"), INDEX + 1)
+    assert nn.GRU(2, 2).to("mps")(packed)[0].data.is_mps and recorded() == []
 
 
 @pytest.mark.parametrize(("home", "away"), [("cpu", "mps"), ("mps", "cpu")])
@@ -220,7 +247,7 @@ def test_an_optimizer_whose_state_was_left_behind(option):
             layer.cpu()
         return layer.weight
 
-    with pytest.raises(RuntimeError, match="same device"):
+    with fails_without_patch(RuntimeError, "same device"):
         fit("mps")
     mpsshim.enable("device_align")
     same(fit("mps"), fit("cpu"))

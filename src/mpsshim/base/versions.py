@@ -4,6 +4,9 @@ import functools
 import sys
 from typing import Any
 
+# By release of torch, the oldest macOS on which it offers MPS.
+_OLDEST_MACOS = ((">=2.9", (14, 0)), (">=2.5", (13, 0)), ("", (12, 3)))
+
 
 def version_of(package: str) -> str | None:
     """The installed version; None if it is not known."""
@@ -36,6 +39,19 @@ def torch_is(specifier: str) -> bool:
 
 
 def mps_available() -> bool:
+    """Whether torch and macOS offer MPS, judged without creating the Metal device.
+
+    torch's `is_available()` creates it, and no process that is forked afterwards can use MPS.
+    """
+    mps = _backend()
+    if mps is None or not mps.is_built():
+        return mps_responds()
+    macos = _system_macos() if sys.platform == "darwin" else None
+    return macos is None or macos >= next(v for range_, v in _OLDEST_MACOS if torch_is(range_))
+
+
+def mps_responds() -> bool:
+    """Whether there is a GPU, which a virtual Mac may lack. This creates the Metal device."""
     mps = _backend()
     return mps is not None and bool(mps.is_available())
 
@@ -46,8 +62,12 @@ def is_cuda_build() -> bool:
 
 
 def macos_at_least(major: int, minor: int = 0) -> bool:
-    """Whether macOS is this new, according to torch, which chooses its kernels by the answer."""
-    return not mps_available() or bool(_backend().is_macos_or_newer(major, minor))
+    """Whether macOS is this new. torch is the last resort: 2.4 answers for 14.0 if asked of 15."""
+    if not mps_available():
+        return True
+    if macos := _system_macos():
+        return macos >= (major, minor)
+    return bool(_backend().is_macos_or_newer(major, minor))
 
 
 def macos_version() -> str | None:
@@ -65,6 +85,14 @@ def macos_version() -> str | None:
 def is_simulated() -> bool:
     """MPS anywhere but on macOS is a simulation, ours or another."""
     return sys.platform != "darwin" and mps_available()
+
+
+def _system_macos() -> tuple[int, int] | None:
+    """None if the system does not say. To an old Intel Python, every macOS from 11 is 10.16."""
+    import platform
+
+    major, minor, *_ = (int(part or 0) for part in f"{platform.mac_ver()[0]}.".split("."))
+    return (major, minor) if major > 10 else None
 
 
 def _backend() -> Any:

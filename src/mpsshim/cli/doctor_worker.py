@@ -21,7 +21,7 @@ def device() -> Iterator[dict[str, Any]]:
     yield {
         "torch": str(torch.__version__),
         "macos": versions.macos_version(),
-        "mps": versions.mps_available(),
+        "mps": versions.mps_responds(),
         "simulated": versions.is_simulated(),
     }
 

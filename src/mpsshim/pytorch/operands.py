@@ -97,7 +97,7 @@ def cpu_generator(generator: torch.Generator) -> torch.Generator:
     """For an MPS generator, a CPU one that it seeds, so that draws stay reproducible."""
     if generator.device.type != "mps":
         return generator
-    seed = torch.randint(2**62, (), generator=generator, device=MPS)
+    seed = torch.randint(2**31 - 1, (), generator=generator, device=MPS)  # MPS may draw in int32
     return torch.Generator("cpu").manual_seed(int(seed))
 
 

@@ -18,7 +18,13 @@ from mpsshim.base import mps_errors, versions
 from mpsshim.dtypes import policy
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patches.device_align import copies
-from mpsshim.patches.device_align.repair import PATCH, aligned, is_mixed, place
+from mpsshim.patches.device_align.repair import (
+    PATCH,
+    aligned,
+    has_cpu_operand_beside_mps,
+    is_mixed,
+    place,
+)
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import backward_engine, internals, kernels, operands, schemas
@@ -39,6 +45,11 @@ _NEVER_ALIGNED = {
     "expand_as",
     "reshape_as",
 }
+# They take some operands on the CPU, or read no values, and refuse a wrong mixture without a crash.
+_MAY_MIX_DEVICES = {
+    *("__setitem__", "index_put", "index_put_", "ctc_loss", "tensor_split", "broadcast_tensors"),
+    *("atleast_1d", "atleast_2d", "atleast_3d", "is_same_size", "result_type", "resize_as_"),
+}
 # What torch's own Python code calls by a private name.
 _ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _PRIVATE = (*_ON_LISTS, "_pad_", "_weight_norm")
@@ -54,9 +65,13 @@ def apply(edits: Edits) -> None:
     operators = [(Tensor, name) for name in (*schemas.OPERATORS, "__setitem__")]
     private = [(NATIVE_FUNCTIONS, name) for name in _RECURRENT]
     for owner, name in (*schemas.named(names, internal=True), *operators, *private):
-        is_on_lists = name.startswith(_ON_LISTS)
-        edits.wrap(owner, name, _align_before_call if is_on_lists else _retry_on_device_error)
-    edits.wrap(torch, "block_diag", _retry_on_device_error)  # we can wrap no name of its op
+        if name.startswith(_ON_LISTS):
+            edits.wrap(owner, name, _align_each_row)
+        elif name in _MAY_MIX_DEVICES:
+            edits.wrap(owner, name, _retry_on_device_error)
+        else:
+            edits.wrap(owner, name, _align_before_call)
+    edits.wrap(torch, "block_diag", _align_before_call)  # we can wrap no name of its op
     internals.optional(edits, "private functions", _align_packing)
     internals.optional(edits, "backward passes", _align_seeds)
     edits.wrap(Tensor, "numpy", _numpy)
@@ -71,8 +86,15 @@ def probe() -> None:
     torch.testing.assert_close(result.cpu(), on_cpu(torch.ones(1, 2)))
 
 
+def _align_before_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Look before calling: MPS has no common device check, and some kernels crash on a CPU tensor."""
+    if has_cpu_operand_beside_mps(function, args, kwargs):
+        return aligned(function, args, kwargs)
+    return _retry_on_device_error(function, *args, **kwargs)
+
+
 def _retry_on_device_error(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Call, and align the operands if it is refused: devices are checked before any write."""
+    """Call, and align the operands if it is refused. This serves CUDA, and 0-dim CPU tensors."""
     try:
         result = function(*args, **kwargs)
     except (RuntimeError, TypeError) as error:
@@ -86,8 +108,8 @@ def _retry_on_device_error(function: Function, /, *args: Any, **kwargs: Any) -> 
     return result
 
 
-def _align_before_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Align first, for ops on lists, which may write some tensors before they refuse another."""
+def _align_each_row(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Align an op on lists, which may write some tensors before they refuse another."""
     columns = [arg for arg in args if isinstance(arg, (list, tuple)) and arg]
     if len(columns) < 2:
         return function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Make one call again with its operands on one device, and record those that moved."""
+"""Make one call with its operands on one device, and record those that moved."""
 
 from typing import Any
 
@@ -27,6 +27,20 @@ def is_mixed(values: Any, scalars: bool = False) -> bool:
     return len(devices) > 1 and not any(device.type == "meta" for device in devices)
 
 
+def has_cpu_operand_beside_mps(function: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call mixes MPS with a CPU tensor that is no scalar, and does not belong there."""
+    on_mps, on_cpu = False, []
+    for t in operands.tensors((args, kwargs) if kwargs else args):
+        if t.is_mps:
+            on_mps = True
+        elif t.is_cpu:
+            on_cpu.append(t)
+    if not (on_mps and on_cpu):
+        return False
+    stay = _belong_on_cpu(function.__name__, args)
+    return any(t.dim() and id(t) not in stay for t in on_cpu)
+
+
 def aligned(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Make the call on the device that `rule.choose` picks."""
     name, targets = function.__name__, operands.targets(function, args, kwargs)
@@ -37,9 +51,7 @@ def aligned(function: Function, args: Args, kwargs: Kwargs) -> Any:
             for t in operands.tensors((args, kwargs))
         ]
     )
-    stay = {id(t) for i in _STAY.get(name, ()) for t in operands.tensors(args[i : i + 1])}
-    if name in _PACKED and isinstance(args[1], Tensor) and args[1].dtype is torch.int64:
-        stay.add(id(args[1]))
+    stay = _belong_on_cpu(name, args)
     written |= {id(t) for t in operands.side_outputs(function, args, kwargs)}
     target_dtype = targets[0].dtype if targets else None
 
@@ -71,6 +83,13 @@ def place(
         advice=f"to fix it, create {holder} on {device} or move it there with .to('{device}')",
     )
     return result
+
+
+def _belong_on_cpu(name: str, args: Args) -> set[int]:
+    stay = {id(t) for i in _STAY.get(name, ()) for t in operands.tensors(args[i : i + 1])}
+    if name in _PACKED and isinstance(args[1], Tensor) and args[1].dtype is torch.int64:
+        stay.add(id(args[1]))
+    return stay
 
 
 def _is_parameter(t: Tensor) -> bool:

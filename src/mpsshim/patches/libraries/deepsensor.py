@@ -28,7 +28,7 @@ def probe() -> None:
 
 def _choose_mps(choose: Any, /, *args: Any, **kwargs: Any) -> Any:
     backend = getattr(importlib.import_module("deepsensor").backend, "str", None)
-    if backend != "torch" or torch.cuda.is_available() or not versions.mps_available():
+    if backend != "torch" or torch.cuda.is_available() or not versions.mps_responds():
         return choose(*args, **kwargs)
     torch.set_default_device("mps")
     importlib.import_module("lab").set_global_device("mps:0")

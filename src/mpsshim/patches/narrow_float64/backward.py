@@ -30,7 +30,7 @@ def _key_for(key: Any, outputs: Sequence[Any]) -> Any:
     """Switch the key on, unless MPS holds nothing: CPU kernels cast often, and would be slowed."""
     with internals.without_torch_function():
         starts_on_mps = any(getattr(output, "is_mps", False) for output in outputs)
-    if starts_on_mps or (versions.mps_available() and torch.mps.current_allocated_memory()):
+    if starts_on_mps or (versions.mps_responds() and torch.mps.current_allocated_memory()):
         return internals.include_key(key)
     return None
 

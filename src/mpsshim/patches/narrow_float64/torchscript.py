@@ -59,7 +59,7 @@ def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _mps_may_hold_state() -> bool:
     """A program that has put nothing on MPS is spared the look at its modules."""
     return support.is_in_use() or (
-        versions.mps_available() and torch.mps.current_allocated_memory() > 0
+        versions.mps_responds() and torch.mps.current_allocated_memory() > 0
     )
 
 

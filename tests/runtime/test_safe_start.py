@@ -1,0 +1,47 @@
+"""The shim learns what it needs of the Mac without creating the Metal device."""
+
+import platform
+import sys
+
+import pytest
+import torch
+from helpers import TORCH, run
+
+from mpsshim.base import versions
+
+
+@pytest.mark.simulator
+def test_importing_torch_and_working_on_the_cpu_do_not_create_the_device():
+    code = """
+        import torch, mpsshim, mpsshim_simulator
+        assert mpsshim.status()["kernel_bugs"].state == "applied"
+        torch.nn.Linear(2, 2).double()(torch.ones(2, dtype=torch.float64))
+        mpsshim.report().to_dict()
+        assert not mpsshim_simulator.device_was_created()
+        torch.ones(1, device="mps")
+        assert mpsshim_simulator.device_was_created()
+    """
+    run(code, MPSSHIM=1, MPSSHIM_CUDA=1, MPSSHIM_DEVICE_ALIGN=1, MPSSHIM_HEAL=1)
+
+
+@pytest.mark.parametrize(
+    ("release", "is_15_1"), [("14.7.2", False), ("15.0", False), ("15.1", True), ("26", True)]
+)
+def test_the_version_of_macos_is_the_systems(release, is_15_1, monkeypatch):
+    monkeypatch.setattr(platform, "mac_ver", lambda: (release, ("", "", ""), "arm64"))
+    assert versions.macos_at_least(15, 1) == is_15_1
+
+
+@pytest.mark.parametrize("release", ["", "10.16"])
+def test_torch_is_asked_only_if_the_system_does_not_say(release, monkeypatch):
+    monkeypatch.setattr(platform, "mac_ver", lambda: (release, ("", "", ""), "x86_64"))
+    assert versions.macos_at_least(14) == torch.backends.mps.is_macos_or_newer(14, 0)
+
+
+@pytest.mark.parametrize(
+    ("release", "has_mps"), [("12.2", False), ("13.6", TORCH < 9), ("14.0", True)]
+)
+def test_a_macos_that_is_too_old_for_this_torch_has_no_mps(release, has_mps, monkeypatch):
+    monkeypatch.setattr(platform, "mac_ver", lambda: (release, ("", "", ""), "arm64"))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert versions.mps_available() == has_mps
