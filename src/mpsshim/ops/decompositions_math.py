@@ -47,7 +47,7 @@ def _polynomial(
     )
     x, degree = torch.broadcast_tensors(x, n.trunc())
     before, current = torch.zeros_like(x), torch.ones_like(x)
-    result = (degree == 0).to(x.dtype)  # a negative degree gives zero
+    result: Tensor = (degree == 0).to(x.dtype)  # a negative degree gives zero
     for k in range(highest):
         before, current = current, following(x, k, before, current)
         result = torch.where(degree == k + 1, current, result)
