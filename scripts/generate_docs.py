@@ -25,8 +25,9 @@ def workarounds(rows):
             for word, version in (("from", row.macos_from), ("before", row.macos_below))
             if version
         ]
+        macos += ["any with torch 2.4"] if row.about_strides and row.macos_below else []
         fault = f"[{row.fault}]({row.link})" if row.link else row.fault
-        where = "device" if row.remedy or row is kernel_bugs.NON_BLOCKING else "CPU"
+        where = "device" if row.remedy or row in kernel_bugs.copies.ROWS else "CPU"
         return fault, ", ".join(f"`{n}`" for n in names), releases, ", ".join(macos) or "all", where
 
     return table(("Fault", "Ops", "torch", "macOS", "Runs on"), map(cells, rows))
@@ -80,7 +81,13 @@ Integer `linear` waits for `on` because covering it would put a wrapper on every
 
 ## `kernel_bugs`
 
-{workarounds((*kernel_bugs.ROWS, kernel_bugs.NON_BLOCKING))}
+{workarounds(kernel_bugs.ROWS)}
+
+Calls that every step makes (`linear`, `layer_norm`, attention, matrix products, losses and copies) are
+wrapped in Python, at about a microsecond each, and the other ops are intercepted in the dispatcher. A
+TorchScript call that is given an MPS tensor gets both kinds of remedy, except those for copies. Direct
+calls of `torch.ops.aten`, and the products inside `einsum`, get only the second kind. No remedy that
+runs on the device waits for the GPU, except that a non-blocking copy becomes a blocking one.
 
 The last affected release is inferred from the date of each fix, and the first from the first report.
 That the gamma functions cause the NaNs seen in Pyro and cell2location, and `softplus` those in spline

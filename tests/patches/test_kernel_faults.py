@@ -6,21 +6,19 @@ from helpers import SIMULATED, TORCH, recorded, run
 import mpsshim
 from mpsshim import simulator
 from mpsshim_simulator import cases
-from mpsshim_simulator.faults import FAULTS
-
-BUGS = {row.name for row in FAULTS if not row.message} - {"large_convolution"}
+from mpsshim_simulator.faults import BUGS
 
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", cases.FAULT_CASES)
 def test_each_fault_whichever_release_has_it(name, monkeypatch):
-    patch = "kernel_bugs" if name in BUGS else "kernel_limits"
+    patch = "kernel_bugs" if any(row.name == name for row in BUGS) else "kernel_limits"
     monkeypatch.setenv(f"MPSSHIM_{patch.upper()}", "on")
     with simulator.fault(name):
         assert cases.failure(name)
         mpsshim.enable(patch, *["missing_ops"] * (name == "scatter_mean" and TORCH < 6))
         assert cases.failure(name) is None
-    assert recorded()
+    assert recorded() or name in ("mm_dtypes", "bmm_dtypes")  # their remedy is to raise
 
 
 @pytest.mark.parametrize("macos", ["13.2", "14.0", "15.0", "27.0"] if SIMULATED else [None])

@@ -1,17 +1,21 @@
 """Work around faulty kernels. A row gives the op, the condition, the versions and the remedy."""
 
+import collections
 import dataclasses
 import functools
 import pkgutil
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import has_torch_function
 
 from mpsshim.base import mps_errors, versions
 from mpsshim.ops import cpu_fallback
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch import internals, kernels, operands, private_calls
 from mpsshim.pytorch.internals import Key, OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import events
@@ -44,6 +48,9 @@ class Workaround:
     `ops` are intercepted in the dispatcher. `functions` (paths under `torch`) are wrapped in Python,
     which is cheaper but misses backward. With no `when`, an op always gets the remedy, and a
     function gets it once MPS has refused the call. With no `remedy`, the call runs on the CPU.
+    A function that is called all the time gets a `screen`: a very cheap test that takes the
+    function's own arguments. Only if that passes, and the operands are on MPS, is `when` asked; the
+    `Call` then names the op of the function's name. Rows with one screen share one wrapper.
     A row that is `only_when_forced` costs too much for the default: it needs its patch to be `on`.
     """
 
@@ -57,6 +64,8 @@ class Workaround:
     only_when_forced: bool = False
     macos_from: tuple[int, int] | None = None
     macos_below: tuple[int, int] | None = None
+    screen: Callable[..., bool] | None = None
+    records_itself: bool = False  # its remedy may turn out to have nothing to repair
     about_strides: bool = False  # torch 2.4 then acts as on macOS 14: it has no strided path
 
     def is_needed(self) -> bool:
@@ -83,20 +92,35 @@ class Workaround:
         )
 
 
-def install(edits: Edits, rows: Iterable[Workaround]) -> None:
+class Screen(NamedTuple):
+    """The wrapper that the rows with one `screen` share on one function."""
+
+    op: str  # the dispatcher's name for the function
+    test: Function
+    wrapper: Function
+
+
+def install(edits: Edits, rows: Iterable[Workaround]) -> list[Screen]:
     """Apply the rows that this machine needs or, if the patch is `on`, all of them."""
     internals.optional(edits, "Python kernels")
+    screened: dict[tuple[str, Function], list[Workaround]] = collections.defaultdict(list)
     for row in rows:
         if not (edits.forced or row.is_needed()):
             continue
         for name in overloads_of(row.ops) if internals.has("Python kernels") else ():
             kernels.intercept(edits, name, functools.partial(_kernel, row, edits.name), rank=1)
         for path in row.functions.split():
-            owner, _, name = f"torch.{path}".rpartition(".")
-            wrapper = _check_before_call if row.when else _retry_on_refusal
-            edits.wrap(
-                pkgutil.resolve_name(owner), name, functools.partial(wrapper, row, edits.name)
-            )
+            if row.screen:
+                screened[path, row.screen].append(row)
+            else:
+                wrapper = _check_before_call if row.when else _retry_on_refusal
+                _wrap(edits, path, functools.partial(wrapper, row, edits.name))
+    screens = []
+    for (path, test), sharing in screened.items() if internals.has("Python kernels") else ():
+        op = f"aten::{path.rpartition('.')[2].strip('_')}"
+        screens.append(Screen(op, test, _screening(test, sharing, edits.name, kernels.resolve(op))))
+        _wrap(edits, path, screens[-1].wrapper)
+    return screens
 
 
 def overloads_of(ops: str) -> list[str]:
@@ -107,6 +131,55 @@ def overloads_of(ops: str) -> list[str]:
         own = [n for n in names if kernels.has_kernel(n, Key.CPU)]
         found += own or [n for n in names if not n.endswith(".out")]
     return found
+
+
+def _wrap(edits: Edits, path: str, wrapper: Function) -> None:
+    owner, _, name = f"torch.{path}".rpartition(".")
+    edits.wrap(pkgutil.resolve_name(owner), name, wrapper)
+
+
+def _screening(screen: Function, rows: list[Workaround], patch: str, op: OpOverload) -> Function:
+    """A wrapper that asks `screen` before it asks the rows, and the last of those first.
+
+    A call that `__torch_function__` will take is seen again when that handler makes it.
+    """
+    jit_trace = private_calls.jit_trace
+
+    def wrapper(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if has_torch_function((*args, *kwargs.values()) if kwargs else args):
+            return function(*args, **kwargs)
+        try:
+            is_suspect = (
+                private_calls.untraced(screen, *args, **kwargs)
+                if jit_trace()
+                else screen(*args, **kwargs)
+            )
+        except Exception:  # torch will say what is wrong with the arguments
+            is_suspect = False
+        if is_suspect and _are_dense_on_mps(args, kwargs):
+            return ask(rows, function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    def ask(left: list[Workaround], function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(op, function, args, kwargs)
+        for index in reversed(range(len(left))):
+            row = left[index]
+            if row.when is None or private_calls.untraced(row.when, call):
+                if index:
+                    call.native = functools.partial(ask, left[:index], function)
+                return _remedy(row, patch, call)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _are_dense_on_mps(args: Args, kwargs: Kwargs) -> bool:
+    for t in (*args, *kwargs.values()):
+        if isinstance(t, torch.Tensor) and (
+            not t.is_mps or t.layout is not torch.strided or t.is_nested
+        ):
+            return False
+    return True
 
 
 def _kernel(
@@ -148,6 +221,7 @@ def _remedy(row: Workaround, patch: str, call: Call) -> Any:
     if row.remedy is None or call.native is None:
         return cpu_fallback.on_cpu(call.function, call.args, call.kwargs, patch, row.fault)
     result = row.remedy(call)
-    what = f"{operands.name_of(call.function)} worked around ({row.fault})"
-    events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
+    if not row.records_itself:
+        what = f"{operands.name_of(call.function)} worked around ({row.fault})"
+        events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
     return result

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +40,19 @@ def overloads(packet: str) -> list[str]:
     return [name for name in names if internals.is_op(name)]
 
 
+def positional_names(op: OpOverload) -> list[str]:
+    return [a.name for a in schema_of(op).arguments if not a.kwarg_only]
+
+
+def input_names(op: OpOverload) -> list[str]:
+    """The names of an op's arguments, other than its `out=` tensors."""
+    return [a.name for a in schema_of(op).arguments if not a.is_out]
+
+
+def has_outputs(op: OpOverload) -> bool:
+    return any(a.is_out for a in schema_of(op).arguments)
+
+
 def intercept(
     edits: Edits,
     name: str,
@@ -65,9 +78,16 @@ def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Funct
 
     The handler is called as `handler(native, *args, **kwargs)`.
     """
+    intercept_all_on_free_key(edits, key_name, {name: handler})
+
+
+def intercept_all_on_free_key(
+    edits: Edits, key_name: str, handlers: Mapping[str, Function]
+) -> None:
+    """The same for several overloads, since a key can be taken only once."""
     key = internals.parse_key(key_name)
 
-    def native(*args: Any, **kwargs: Any) -> Any:
+    def native(name: str, /, *args: Any, **kwargs: Any) -> Any:
         # `redispatch` would refuse a wrapped number.
         with internals.exclude_key(key, True), internals.without_torch_function():
             return resolve(name)(*args, **kwargs)
@@ -76,9 +96,10 @@ def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Funct
     edits.on_undo(others.reset)
     others.fallback_fallthrough()
     internals.skip_in_higher_order_ops(edits, key)
-    library = internals.new_library("IMPL", name.partition("::")[0], "")
-    edits.on_undo(library.reset)
-    library.impl(name, key, functools.partial(handler, native))
+    for name, handler in handlers.items():
+        library = internals.new_library("IMPL", name.partition("::")[0], "")
+        edits.on_undo(library.reset)
+        library.impl(name, key, functools.partial(handler, functools.partial(native, name)))
 
 
 def is_ours(name: str) -> bool:

@@ -22,9 +22,12 @@ from mpsshim.pytorch.operands import Args, Kwargs
 
 CopyMethod = Literal["to", "copy_"]
 CopyHook = Callable[[CopyMethod, Tensor, Args, Kwargs], tuple[Args, Kwargs]]
+WriteMethod = Literal["copy_", "__setitem__"]
+DownloadHook = Callable[[WriteMethod, Tensor, Tensor], Tensor]  # takes the target and the source
 
 _Dtype = torch.dtype
 _copy_hooks: dict[str, CopyHook] = {}
+_download_hooks: dict[str, DownloadHook] = {}
 
 
 @shared
@@ -43,6 +46,12 @@ def adjust_copies(edits: Edits, hook: CopyHook) -> None:
     """Let a patch change the arguments of a `to` or `copy_` that may be non-blocking."""
     install(edits)
     edits.put(_copy_hooks, edits.name, hook)
+
+
+def adjust_downloads(edits: Edits, hook: DownloadHook) -> None:
+    """Let a patch replace an MPS tensor that is about to be written into a CPU tensor."""
+    install(edits)
+    edits.put(_download_hooks, edits.name, hook)
 
 
 def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,10 +98,8 @@ def _type_as(type_as: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 def _copy(copy: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     source: Any = args[0] if args else kwargs.get("other", kwargs.get("src"))
-    if _differ_in_dtype(target, source):
-        ready = policy.ready_to_copy(source, target)
-        if ready is not None:
-            return copy(target, ready)
+    if (ready := _ready_to_write("copy_", target, source)) is not source:
+        return copy(target, ready)
     if (kwargs or len(args) > 1) and not has_torch_function_variadic(target, source):
         args, kwargs = _adjusted("copy_", target, args, kwargs)
     return copy(target, *args, **kwargs)
@@ -101,8 +108,21 @@ def _copy(copy: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 def _setitem(
     setitem: Callable[[Tensor, Any, Any], None], target: Tensor, index: Any, value: Any, /
 ) -> None:
-    ready = policy.ready_to_copy(value, target) if _differ_in_dtype(target, value) else None
-    return setitem(target, index, value if ready is None else ready)
+    return setitem(target, index, _ready_to_write("__setitem__", target, value))
+
+
+def _ready_to_write(method: WriteMethod, target: Tensor, source: Any) -> Any:
+    """What to write into `target` in place of `source`, which is usually `source` itself."""
+    if not isinstance(source, Tensor) or has_torch_function_variadic(target, source):
+        return source
+    if target.dtype is not source.dtype:
+        ready = policy.ready_to_copy(source, target)
+        if ready is not None:
+            return ready
+    if target.is_cpu and source.is_mps:
+        for hook in list(_download_hooks.values()):
+            source = hook(method, target, source)
+    return source
 
 
 def _differ_in_dtype(t: Tensor, other: object) -> bool:

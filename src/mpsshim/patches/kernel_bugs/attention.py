@@ -1,0 +1,148 @@
+"""Faults of the fused kernel that attention takes when no gradient is needed, and huge scores."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.base import versions
+from mpsshim.ops.workarounds import Call, Workaround
+from mpsshim.patches.kernel_bugs import batches, remedies
+from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
+from mpsshim.pytorch import private_calls
+
+MAX_SCORES = 2**30 - 1  # in float32, under the 2^32 bytes that some releases of macOS allow
+_ATTENTION = "nn.functional.scaled_dot_product_attention"
+_QKV = ("query", "key", "value")
+# With a margin: the reports say "short" and "about 1024".
+_SHORT_QUERY, _MANY_KEYS = 16, 1000
+_WIDE_HEAD = 64
+
+
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> bool:
+    needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
+    return query.is_mps and not (needs_gradient and torch.is_grad_enabled())
+
+
+def _drops_out_when_fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *rest: Any,
+    **named: Any,
+) -> bool:
+    return dropout_p > 0 and _is_fused(query, key, value)
+
+
+def _has_strided_wide_heads(call: Call) -> bool:
+    heads = (call.named[name] for name in _QKV)
+    return any(t.size(-1) >= _WIDE_HEAD and not t.is_contiguous() for t in heads)
+
+
+def _is_long_in_half(call: Call) -> bool:
+    query, key = call.named["query"], call.named["key"]
+    is_half = query.dtype in HALVES or remedies.is_autocasting()
+    return bool(is_half and query.size(-2) <= _SHORT_QUERY and key.size(-2) >= _MANY_KEYS)
+
+
+def _on_contiguous_heads(call: Call) -> Any:
+    return remedies.again(call, **{name: call.named[name].contiguous() for name in _QKV})
+
+
+def _unfused(call: Call) -> Tensor:
+    """Take the path that a call with gradients takes, after the steps that torch takes before it."""
+    named = dict(call.named)
+    query, key, value, mask = (named.pop(name) for name in (*_QKV, "attn_mask"))
+    precision: Any = contextlib.nullcontext()
+    if remedies.is_autocasting() and versions.torch_is(">=2.6"):  # autocast lists attention
+        query, key, value = (t.to(torch.get_autocast_dtype("mps")) for t in (query, key, value))
+        precision = torch.autocast("mps", enabled=False)
+    if mask is not None and mask.dtype is torch.bool:
+        unexpanded = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+        mask = torch.where(unexpanded, query.new_zeros(()), -torch.inf)
+    with precision:
+        return private_calls.unfused_attention(query, key, value, mask, **named)
+
+
+def _has_huge_scores(query: Tensor, key: Tensor, *rest: Any, **named: Any) -> bool:
+    if not batches.may_exceed(query, key, MAX_SCORES):
+        return False
+    sizes = (*batches.broadcast_batch(query, key), query.size(-2))
+    return max(sizes) > 1 and batches.exceeds((*sizes, key.size(-2)), MAX_SCORES)
+
+
+def _in_parts(call: Call) -> Tensor:
+    """Halve the batch until the scores fit and, when there is no batch left, the queries."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+        if not _has_huge_scores(q, k):
+            changes = {"attn_mask": mask, "is_causal": is_causal}
+            output: Tensor = remedies.again(call, query=q, key=k, value=v, **changes)
+            return output
+        batch = batches.broadcast_batch(q, k)
+        if max(batch, default=1) > 1:
+            dim = batch.index(max(batch)) - len(batch) - 2
+            keys, values = batches.halves(k, dim), batches.halves(v, dim)
+        else:
+            dim, keys, values = -2, (k, k), (v, v)
+            if is_causal:
+                rows, columns = (torch.arange(t.size(-2), device=q.device) for t in (q, k))
+                mask, is_causal = rows[:, None] >= columns, False
+        masks = (None, None) if mask is None else batches.halves(mask, dim)
+        parts = map(attend, batches.halves(q, dim), keys, values, masks, (is_causal, is_causal))
+        return torch.cat(list(parts), dim)
+
+    query, key, value = (call.named[name] for name in _QKV)
+    if call.named.get("enable_gqa"):  # so that the heads can be split anywhere
+        key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
+    return attend(query, key, value, call.named["attn_mask"], call.named["is_causal"])
+
+
+ROWS = (
+    Workaround(
+        "attention without gradients is wrong for non-contiguous inputs",
+        f"{GITHUB}/issues/181133",
+        functions=_ATTENTION,
+        screen=_is_fused,
+        when=_has_strided_wide_heads,
+        remedy=_on_contiguous_heads,
+        torch=">=2.8,<2.13",
+    ),
+    Workaround(
+        "attention without gradients is wrong if values have another head size",
+        f"{GITHUB}/issues/176767",
+        functions=_ATTENTION,
+        screen=_is_fused,
+        when=lambda call: call.named["value"].size(-1) != call.named["query"].size(-1),
+        remedy=_unfused,
+        torch=">=2.5,<2.12",
+    ),
+    Workaround(
+        "attention without gradients is wrong in half precision for many keys",
+        f"{GITHUB}/issues/174861",
+        functions=_ATTENTION,
+        screen=_is_fused,
+        when=_is_long_in_half,
+        remedy=_unfused,
+        torch=">=2.8,<2.11",
+    ),
+    Workaround(
+        "attention without gradients ignores or refuses dropout",
+        f"{GITHUB}/issues/184126",
+        functions=_ATTENTION,
+        screen=_drops_out_when_fused,
+        remedy=_unfused,
+        torch=">=2.12",
+    ),
+    # Last, so that it is called first and the rows above see each part.
+    Workaround(
+        "attention aborts if its scores exceed 2^32",
+        f"{GITHUB}/issues/149261",
+        functions=_ATTENTION,
+        screen=_has_huge_scores,
+        remedy=_in_parts,
+    ),
+)

@@ -1,0 +1,118 @@
+"""Faults of `linear` and its backward. The call is too common for a kernel, so it is wrapped."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.ops.workarounds import Call, Workaround
+from mpsshim.patches.kernel_bugs import remedies
+from mpsshim.patches.kernel_bugs.remedies import GITHUB
+
+_LINEAR = "nn.functional.linear"
+_INT32_MAX = 2**31 - 1
+_EXPANDED_GRADIENT = "linear with one output loses an expanded gradient"
+
+
+def _is_unusual(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    shape = weight.shape
+    return len(shape) != 2 or shape[0] == 1 or shape[1] == 0 or _strides_overflow(input)
+
+
+def _strides_overflow(t: Tensor) -> bool:
+    product = math.prod(t.stride())
+    return type(product) is int and product > _INT32_MAX  # the compiler's sizes are symbolic
+
+
+def _has_overflowing_strides(call: Call) -> bool:
+    """`is_contiguous` will not do, since it ignores the stride of a dimension of size 1."""
+    x = call.named["input"]
+    if not _strides_overflow(x):
+        return False
+    return bool(x.stride() != tuple(math.prod(x.shape[d + 1 :]) for d in range(x.dim())))
+
+
+def _with_standard_strides(t: Tensor) -> Tensor:
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+def _is_strided(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    return not all(t is None or t.is_contiguous() for t in (input, weight, bias))
+
+
+def _on_contiguous_operands(call: Call) -> Any:
+    changes = {name: t.contiguous() for name, t in call.named.items() if t is not None}
+    return remedies.again(call, **changes)
+
+
+def _as_matmul(call: Call) -> Tensor:
+    product: Tensor = call.named["input"].matmul(call.named["weight"].t())
+    bias = call.named["bias"]
+    return product if bias is None else product + bias.to(product.dtype)
+
+
+def _with_contiguous_gradient(call: Call) -> Tensor:
+    result: Tensor = call.native(*call.args, **call.kwargs)
+    if (node := result.grad_fn) is not None:
+        node.register_prehook(_make_contiguous)
+    return result
+
+
+def _make_contiguous(gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    (gradient,) = gradients
+    if gradient is None or gradient.is_contiguous():
+        return None
+    remedies.record("aten::linear_backward", _EXPANDED_GRADIENT)
+    return (gradient.contiguous(),)
+
+
+ROWS = (
+    Workaround(
+        _EXPANDED_GRADIENT,
+        f"{GITHUB}/pull/189565",
+        functions=_LINEAR,
+        screen=_is_unusual,
+        when=lambda call: call.named["weight"].shape[:-1] == (1,),
+        remedy=_with_contiguous_gradient,
+        records_itself=True,
+        torch=">=2.5",
+        macos_from=(15, 0),
+    ),
+    Workaround(
+        "linear aborts in backward for a 1-D weight",
+        f"{GITHUB}/issues/187988",
+        functions=_LINEAR,
+        screen=_is_unusual,
+        when=lambda call: call.named["weight"].dim() == 1,
+        remedy=_as_matmul,
+        torch="<2.14",
+    ),
+    Workaround(
+        "linear aborts for zero input features",
+        f"{GITHUB}/issues/190050",
+        functions=_LINEAR,
+        screen=_is_unusual,
+        when=lambda call: call.named["weight"].shape[1:] == (0,),
+        remedy=_as_matmul,
+        torch=">=2.8,<2.15",
+        macos_from=(15, 0),
+    ),
+    Workaround(
+        "linear aborts where the input's strides multiply past 2^31",
+        f"{GITHUB}/issues/113586",
+        functions=_LINEAR,
+        screen=_is_unusual,
+        when=_has_overflowing_strides,
+        remedy=lambda call: remedies.again(call, input=_with_standard_strides(call.named["input"])),
+    ),
+    Workaround(
+        "linear is wrong, or aborts, for a non-contiguous operand",
+        f"{GITHUB}/issues/161641",
+        functions=_LINEAR,
+        screen=_is_strided,
+        remedy=_on_contiguous_operands,
+        torch="==2.8.*",
+        macos_from=(15, 0),
+    ),
+)

@@ -1,0 +1,119 @@
+"""Matrix products of two dtypes or of over 2^32 elements, and solves that broadcast."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from mpsshim.ops.workarounds import Call, Workaround
+from mpsshim.patches.kernel_bugs import batches, remedies
+from mpsshim.patches.kernel_bugs.remedies import GITHUB
+from mpsshim.pytorch import operands
+
+MAX_ELEMENTS = 2**32
+_MATMUL = "matmul Tensor.matmul Tensor.__matmul__"
+_BMM = f"bmm Tensor.bmm {_MATMUL}"
+
+
+def _factors(call: Call) -> tuple[Tensor, Tensor]:
+    named = call.named
+    return named.get("self", named.get("input")), named.get("other", named.get("mat2"))  # type: ignore[return-value]
+
+
+def _is_unusual(input: Tensor, other: Any = None, *, mat2: Any = None, out: Any = None) -> bool:
+    other = mat2 if other is None else other
+    if input.dtype is not other.dtype:
+        return True
+    return batches.may_exceed(input, other, MAX_ELEMENTS)
+
+
+def _mixes_floats(call: Call) -> bool:
+    a, b = _factors(call)
+    are_floats = a.is_floating_point() and b.is_floating_point()
+    return are_floats and a.dtype is not b.dtype and not remedies.is_autocasting()
+
+
+def _refuse(call: Call) -> NoReturn:
+    a, b = _factors(call)
+    raise RuntimeError(
+        f"expected m1 and m2 to have the same dtype, but got: {a.dtype} != {b.dtype}"
+    )
+
+
+def _is_too_large(a: Tensor, b: Tensor) -> bool:
+    batch = batches.broadcast_batch(a, b)
+    if min(a.dim(), b.dim()) < 2 or max(batch, default=1) < 2:
+        return False
+    matrices = (a.shape[-2:], b.shape[-2:], (a.size(-2), b.size(-1)))
+    return any(batches.exceeds((*batch, *sizes), MAX_ELEMENTS) for sizes in matrices)
+
+
+def _in_parts(call: Call) -> Tensor:
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        if not _is_too_large(a, b):
+            product: Tensor = call.native(a, b)
+            return product
+        batch = batches.broadcast_batch(a, b)
+        dim = batch.index(max(batch)) - len(batch) - 2
+        return torch.cat(list(map(multiply, batches.halves(a, dim), batches.halves(b, dim))), dim)
+
+    result, out = multiply(*_factors(call)), call.kwargs.get("out")
+    return result if out is None else operands.write(out, result)
+
+
+def _full_right_side(call: Call) -> Tensor:
+    """`B` of `linalg.solve`, expanded over the batches of `A`."""
+    a, b = call.named["A"], call.named["B"]
+    is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
+    shape = (*a.shape[:-2], -1) if is_vector else (*batches.broadcast_batch(a, b), -1, -1)
+    full: Tensor = b.expand(shape)
+    return full
+
+
+def _broadcasts_right_side(call: Call) -> bool:
+    a, b = call.named["A"], call.named["B"]
+    if a.dim() < 3 or not (a.numel() and b.numel() and b.dim()):
+        return False
+    try:
+        full = _full_right_side(call)
+    except RuntimeError:  # the kernel will say what is wrong with the shapes
+        return False
+    return full.shape != b.shape or 0 in b.stride()
+
+
+ROWS = (
+    Workaround(
+        "mm aborts for two dtypes, which the CPU refuses",
+        f"{GITHUB}/issues/143948",
+        functions="mm Tensor.mm",
+        screen=_is_unusual,
+        when=_mixes_floats,
+        remedy=_refuse,
+        torch="<2.7",
+    ),
+    Workaround(
+        "bmm aborts for two dtypes, which the CPU refuses",
+        f"{GITHUB}/issues/176771",
+        functions=_BMM,
+        screen=_is_unusual,
+        when=_mixes_floats,
+        remedy=_refuse,
+        torch="<2.12",
+    ),
+    Workaround(
+        "bmm is wrong above 2^32 elements",
+        f"{GITHUB}/issues/197636",
+        functions=_BMM,
+        screen=_is_unusual,
+        when=lambda call: _is_too_large(*_factors(call)),
+        remedy=_in_parts,
+    ),
+    Workaround(
+        "solve with a broadcast right side solves only the first batch",
+        f"{GITHUB}/issues/189134",
+        ops="_linalg_solve_ex",
+        when=_broadcasts_right_side,
+        remedy=lambda call: remedies.again(call, B=_full_right_side(call).contiguous()),
+        torch=">=2.7,<2.14",
+    ),
+)

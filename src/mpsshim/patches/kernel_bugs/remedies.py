@@ -1,0 +1,94 @@
+"""What the rows of `kernel_bugs` share: conditions on layout, and ways to make a call again."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.ops import contiguous
+from mpsshim.ops.workarounds import Call
+from mpsshim.pytorch import kernels, operands, quirks
+from mpsshim.pytorch.internals import OpOverload
+from mpsshim.recording import events
+
+GITHUB = "https://github.com/pytorch/pytorch"
+HALVES = (torch.float16, torch.bfloat16)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def record(name: str, fault: str) -> None:
+    events.record("kernel_bugs", "workaround", f"{name} worked around ({fault})")
+
+
+def is_autocasting() -> bool:
+    return quirks.autocast_supports_mps() and torch.is_autocast_enabled("mps")
+
+
+def has_strided_operand(call: Call) -> bool:
+    """An offset counts too: MPSGraph is given a temporary copy of such a tensor as well."""
+    return not all(map(contiguous.is_plain, operands.tensors((call.args, call.kwargs))))
+
+
+def on_fresh_operands(call: Call) -> Any:
+    return contiguous.on_fresh_operands(call.function, call.args, call.kwargs, via=call.native)
+
+
+def again(call: Call, **changes: Any) -> Any:
+    """Go on with the call, with some arguments replaced. They are named as in the op's schema."""
+    names = kernels.positional_names(call.function)
+    args = [changes.pop(name, value) for name, value in zip(names, call.args, strict=False)]
+    return call.native(*args, **{**call.kwargs, **changes})
+
+
+def functionally(call: Call, **changes: Any) -> Any:
+    """Call the op's functional form with some arguments replaced; `deliver` takes the results."""
+    op, named = _functional_form(call.function), {**call.named, **changes}
+    return op(**{name: named[name] for name in kernels.input_names(op)})
+
+
+def deliver(call: Call, results: Any) -> Any:
+    """Return results as the op would: in place, in its `out=` tensors, or as they are."""
+    targets = operands.outputs(call.function, call.args, call.kwargs)
+    if operands.name_of(call.function).endswith("_"):
+        targets = [call.args[0]]
+    if not targets:
+        return results
+    written = tuple(map(operands.write, targets, operands.tensors(results)))
+    return written if len(written) > 1 else written[0]
+
+
+def with_first(results: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Change an op's only result, or the first of several unless that was not asked for."""
+    if isinstance(results, Tensor):
+        return change(results)
+    return (None if results[0] is None else change(results[0]), *results[1:])
+
+
+def formatted_like(*models: Tensor) -> Callable[[Tensor], Tensor]:
+    """Makes a result channels-last if one of these operands is, as the CPU's kernels do."""
+    for t in models:
+        if t.dim() in _CHANNELS_LAST and not t.is_contiguous():
+            strides = [t.stride(0), *t.stride()[2:], t.stride(1)]
+            if strides[-1] and strides == sorted(strides, reverse=True):
+                return functools.partial(Tensor.contiguous, memory_format=_CHANNELS_LAST[t.dim()])
+    return lambda result: result
+
+
+def in_float32(named: dict[str, Any]) -> dict[str, Tensor]:
+    """The half-precision arguments, widened."""
+    return {k: t.float() for k, t in named.items() if isinstance(t, Tensor) and t.dtype in HALVES}
+
+
+@functools.cache
+def _functional_form(op: OpOverload) -> OpOverload:
+    names = kernels.input_names(op)
+    overloads = map(kernels.resolve, kernels.overloads(operands.name_of(op).removesuffix("_")))
+    if op in (candidates := list(overloads)) and not kernels.has_outputs(op):
+        return op
+    return next(
+        other
+        for other in candidates
+        if kernels.input_names(other) == names and not kernels.has_outputs(other)
+    )

@@ -1,0 +1,108 @@
+"""Kernels that go wrong on an operand that is not contiguous."""
+
+from typing import Any
+
+from mpsshim.ops import contiguous
+from mpsshim.ops.workarounds import Call, Workaround
+from mpsshim.patches.kernel_bugs import remedies
+from mpsshim.patches.kernel_bugs.remedies import GITHUB, has_strided_operand, on_fresh_operands
+from mpsshim.pytorch import operands
+
+
+def _has_strided_target(call: Call) -> bool:
+    targets = operands.targets(call.function, call.args, call.kwargs)
+    return not all(map(contiguous.is_plain, targets))
+
+
+def _flattens_strided_input(call: Call) -> bool:
+    return call.named["dim"] is None and not call.named["self"].is_contiguous()
+
+
+def _convolve_with_contiguous_weight(call: Call) -> Any:
+    weight = call.named["weight"]
+    results = remedies.again(call, weight=weight.contiguous())
+    return remedies.with_first(results, remedies.formatted_like(call.named["input"], weight))
+
+
+ROWS = (
+    Workaround(
+        "gamma functions ignore strides",
+        f"{GITHUB}/issues/132605",
+        ops="lgamma lgamma_ digamma digamma_ polygamma",
+        when=has_strided_operand,
+        remedy=on_fresh_operands,
+        torch="<2.12",
+    ),
+    Workaround(
+        "sort ignores strides",
+        f"{GITHUB}/issues/101878",
+        ops="sort",
+        when=has_strided_operand,
+        remedy=on_fresh_operands,
+        torch="<2.13",
+    ),
+    Workaround(
+        "activations give zeros for permuted or offset input",
+        f"{GITHUB}/issues/131736",
+        ops="softplus softplus_backward elu elu_ _prelu_kernel threshold threshold_",
+        when=has_strided_operand,
+        remedy=on_fresh_operands,
+        macos_below=(15, 0),
+        about_strides=True,
+    ),
+    Workaround(
+        "silu is wrong for permuted or offset input",
+        f"{GITHUB}/pull/139006",
+        ops="silu silu_ silu_backward",
+        when=has_strided_operand,
+        remedy=on_fresh_operands,
+        torch="<2.6",
+        macos_below=(15, 0),
+        about_strides=True,
+    ),
+    Workaround(
+        "random fills skip permuted or offset tensors",
+        f"{GITHUB}/pull/165267",
+        ops="normal_ uniform_ exponential_ bernoulli_ random_",
+        when=_has_strided_target,
+        remedy=on_fresh_operands,
+        torch="<2.10",
+        macos_below=(15, 0),
+        about_strides=True,
+    ),
+    Workaround(
+        "bitwise ops are wrong for non-contiguous output",
+        f"{GITHUB}/pull/146085",
+        ops=" ".join(f"bitwise_{op} bitwise_{op}_" for op in ("and", "or", "xor", "not")),
+        when=has_strided_operand,
+        remedy=on_fresh_operands,
+        torch=">=2.5,<2.7",
+        macos_from=(15, 0),
+    ),
+    Workaround(
+        "argmax and argmin without a dim refuse non-contiguous input",
+        f"{GITHUB}/issues/160740",
+        ops="argmax argmin",
+        when=_flattens_strided_input,
+        remedy=on_fresh_operands,
+        torch=">=2.5,<2.13",
+        macos_from=(15, 0),
+    ),
+    Workaround(
+        "convolution is wrong for a non-contiguous weight",
+        f"{GITHUB}/issues/192212",
+        ops="convolution _convolution convolution_backward",
+        when=lambda call: not call.named["weight"].is_contiguous(),
+        remedy=_convolve_with_contiguous_weight,
+        torch=">=2.5,<2.15",
+        macos_from=(15, 0),
+    ),
+    Workaround(
+        "convolution's backward refuses a non-contiguous gradient",
+        f"{GITHUB}/issues/140902",
+        ops="convolution_backward",
+        when=lambda call: not call.named["grad_output"].is_contiguous(),
+        remedy=on_fresh_operands,
+        torch="==2.5.*",
+    ),
+)

@@ -1,0 +1,29 @@
+"""Private ops and functions that the workarounds for faulty kernels call or wrap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Paths under `torch` of what `F.cross_entropy` and `F.nll_loss` call.
+NLL_LOSSES = "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd"
+
+jit_trace = getattr(torch._C, "_get_tracing_state", lambda: None)  # None outside `torch.jit.trace`
+
+
+def untraced(test: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+    """Ask a question about sizes, which under `torch.jit.trace` are tensors that warn of it."""
+    if (state := jit_trace()) is None:
+        return test(*args, **kwargs)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return test(*args, **kwargs)
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def unfused_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Attention from matrix products and a softmax. A mask must be additive."""
+    output: Tensor = torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+    return output

@@ -1,0 +1,412 @@
+"""Each wrong or aborting kernel, in every form in which a program can reach it."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import SIMULATED, TORCH, counting, fails_without_patch, recorded, same
+from torch import nn
+
+import mpsshim
+from mpsshim import simulator
+from mpsshim.patches.kernel_bugs import attention, products
+from mpsshim_simulator.cases.inputs import values
+
+HALF = torch.float16
+attend = lambda *args, **kwargs: F.scaled_dot_product_attention(*args, **kwargs)  # noqa: E731
+FORMS = {}
+ABORTING = set()
+
+
+def form(faults, *variants, aborts=False):
+    """Registers `program(device, *variant)`, which meets these faults of the simulator."""
+
+    def register(program):
+        for index, variant in enumerate(variants or [()]):
+            arguments = variant if isinstance(variant, tuple) else (variant,)
+            name = f"{program.__name__}-{index}"
+            FORMS[name] = (faults.split(), lambda device, a=arguments: program(device, *a))
+            if aborts:
+                ABORTING.add(name)
+
+    return register
+
+
+def eager(function):
+    return function
+
+
+def trained(layer, x, compiled=eager):
+    """The output, the gradients and the buffers of a copy of a layer after one backward pass."""
+    layer, x = compiled(copy.deepcopy(layer).to(x.device)), x.requires_grad_()
+    y = layer(x)
+    (y * values(x.device, *y.shape)).sum().backward()
+    return [y, x.grad, *(p.grad for p in layer.parameters()), *layer.buffers()]
+
+
+def channels_last(device, *shape):
+    return values(device, shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+def rank_5(device):
+    return values(device, 3, 2, 4, 2, 2)
+
+
+def scripted(function):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.jit.script(function) if hasattr(torch.jit, "script") else function
+
+
+@form(
+    "batch_norm_strides",
+    (nn.BatchNorm1d(3), (4, 3, 5)),
+    (nn.BatchNorm2d(3), (4, 3, 5, 2)),
+    (nn.BatchNorm2d(3, affine=False).eval(), (4, 3, 5, 2)),
+    (nn.BatchNorm3d(3), (2, 3, 4, 2, 2)),
+)
+def batch_norm(device, layer, shape):
+    return trained(layer, channels_last(device, *shape))
+
+
+@form("batch_norm_strides")
+def batch_norm_in_torchscript(device):
+    return trained(nn.BatchNorm2d(3), channels_last(device, 4, 3, 5, 2), scripted)
+
+
+@form("batch_norm_3d_strides", aborts=True)
+def batch_norm_3d(device):
+    return trained(nn.BatchNorm3d(3), values(device, 2, 4, 3, 5, 6).permute(0, 2, 1, 4, 3))
+
+
+@form(
+    "batch_norm_dtypes",
+    nn.BatchNorm2d(3),
+    nn.BatchNorm2d(3, affine=False).eval(),
+    nn.InstanceNorm2d(3, affine=True, track_running_stats=True),
+    aborts=True,
+)
+def half_batch_norm(device, layer):
+    return trained(layer, values(device, 4, 3, 5, 2, dtype=HALF))
+
+
+@form(
+    "layer_norm_dtypes",
+    (nn.LayerNorm(8), HALF),
+    (nn.LayerNorm((2, 8), bias=False), torch.bfloat16),
+    (nn.LayerNorm(8), HALF, scripted),
+    aborts=True,
+)
+def half_layer_norm(device, layer, dtype, compiled=eager):
+    return trained(layer, values(device, 3, 2, 8, dtype=dtype), compiled)
+
+
+@form("layer_norm_dtypes", aborts=True)
+def half_layer_norm_functions(device):
+    x, w = values(device, 3, 8, dtype=HALF), values(device, 8)
+    with torch.inference_mode():
+        by_name = torch.layer_norm(input=x, normalized_shape=[8], weight=w)
+        return by_name, torch.native_layer_norm(x, [8], w, w, 1e-5)
+
+
+@form(
+    "convolution_weight_strides convolution_gradient_strides",
+    *(
+        (f"{name}{n}d", n)
+        for name in ("conv", "conv_transpose")
+        for n in (1, 2, 3)
+        if (name, n) != ("conv_transpose", 3) or TORCH >= 8
+    ),
+)
+def convolution(device, name, n):
+    x = values(device, 2, 3, *[4] * n).requires_grad_()
+    weight = values(device, 3, 3, *[2] * n).requires_grad_()
+    y = getattr(F, name)(x, weight.transpose(0, 1))
+    return y, *torch.autograd.grad(y, (x, weight), values(device, *y.mT.shape).mT)
+
+
+_CHANNELS_LAST = nn.Sequential(nn.Conv2d(3, 4, 2, bias=False), nn.BatchNorm2d(4))
+
+
+@form("convolution_weight_strides batch_norm_strides")
+def channels_last_model(device):
+    model = copy.deepcopy(_CHANNELS_LAST).to(memory_format=torch.channels_last)
+    y, *rest = trained(model, values(device, 2, 3, 5, 5))
+    return y, y.is_contiguous(memory_format=torch.channels_last), rest
+
+
+@form("argmax_strides")
+def argmax(device):
+    x, out = values(device, 3, 4).t(), torch.empty((), dtype=torch.int64, device=device)
+    return x.argmax(), torch.argmin(x, keepdim=True), torch.argmax(x, out=out), out
+
+
+_ONE_OUTPUT = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+@form("linear_one_output", eager, scripted)
+def derivatives_of_a_scalar_field(device, compiled):
+    net, x = compiled(copy.deepcopy(_ONE_OUTPUT).to(device)), values(device, 5, 3).requires_grad_()
+    with torch.jit.optimized_execution(False):  # the optimizer has its own derivative of `linear`
+        (first,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
+    return first, *torch.autograd.grad(first.sum(), x)
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor):
+    return F.linear(x, weight)
+
+
+@form("linear_vector_weight linear_one_output", _linear, scripted(_linear), aborts=True)
+def vector_weight(device, linear):
+    x, weight = values(device, 2, 5, 3).requires_grad_(), values(device, 3).requires_grad_()
+    y = linear(x, weight)
+    return y, *torch.autograd.grad(y.sum(), (x, weight))
+
+
+@form("linear_strides", _linear, scripted(_linear), aborts=True)
+def strided_linear(device, linear):
+    x, weight = values(device, 3, 4), values(device, 4, 4)
+    return linear(x[:1].expand(3, 4), weight), linear(x, weight.t())
+
+
+@form("linear_huge_strides", _linear, scripted(_linear), aborts=True)
+def contiguous_with_huge_strides(device, linear):
+    x = values(device, 1, 600, 2048).transpose(0, 1) / 2048
+    return linear(x.as_strided(x.shape, (2048, 600 * 2048, 1)), values(device, 2, 2048))
+
+
+def _drop(x: torch.Tensor):
+    return F.scaled_dot_product_attention(x, x, x, None, 0.5)
+
+
+_DROPOUT = "attention_ignores_dropout" if TORCH == 12 else "attention_dropout"
+
+
+@form(_DROPOUT, torch.no_grad, torch.inference_mode, contextlib.nullcontext)
+def frozen_attention_drops_out(device, mode):
+    x = values(device, 6, 2, 8)
+    heads = nn.MultiheadAttention(8, 2, dropout=0.5).to(device).requires_grad_(False)
+    encoder = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0).to(device).requires_grad_(False)
+    encoder.self_attn.dropout = 0.5
+    with mode():
+        calls = (
+            lambda: heads(x, x, x, need_weights=False)[0],
+            lambda: encoder(x),
+            lambda: _drop(x),
+        )
+        return [not call().equal(call()) for call in calls]
+
+
+@form(_DROPOUT)
+def scripted_attention_drops_out(device):
+    drop, x = scripted(_drop), values(device, 6, 2, 8)
+    return not drop(x).equal(drop(x))
+
+
+@form("attention_value_size")
+def attention_with_masks(device):
+    q, k, v = values(device, 2, 4, 3, 8), values(device, 2, 4, 5, 8), values(device, 2, 4, 5, 6)
+    keep = (values(device, 3, 5) > 1).expand(2, 4, 3, 5)
+    results = [attend(q, k, v, keep), attend(q, k, v, attn_mask=values(device, 3, 5), scale=0.1)]
+    if TORCH >= 5:
+        results.append(attend(q, k[:, :2], v[:, :2], enable_gqa=True))
+    return results, attend(query=q, key=k, value=v, is_causal=True)
+
+
+@form("solve_broadcast", (4,), (4, 2), (1, 4, 2), (2, 1, 4, 2))
+def solve(device, *shape):
+    a = (values(device, 2, 3, 4, 4) + 9 * torch.eye(4, device=device)).requires_grad_()
+    b, out = values(device, *shape).requires_grad_(), torch.empty(0, device=device)
+    x = torch.linalg.solve(a, b)
+    torch.linalg.solve(a.detach(), b.detach(), out=out)
+    return x, out, torch.linalg.solve_ex(a, b).result, torch.autograd.grad(x.sum(), (a, b))
+
+
+@form(
+    "video_padding",
+    nn.ConstantPad3d((1, 0, 0, 1, 2, 0), 7.0),
+    nn.ReflectionPad3d(1),
+    nn.ReplicationPad3d((0, 0, 0, 0, 2, 0)),
+    nn.ConstantPad3d((0, 0, 0, 0, 0, 0, 1, -1, 0, 1), 7.0),
+)
+def video_padding(device, layer):
+    return trained(layer, values(device, 1, 2, 2, 256, 256))
+
+
+@form(
+    "negative_replicate_padding replicate_padding_past_the_end",
+    (nn.ReplicationPad1d((-4, 3)), (1, 2, 3)),
+    (nn.ReplicationPad2d((-4, 5, 0, 0)), (2, 3, 4, 4)),
+    (nn.ReplicationPad3d((1, -1, 0, 0, -1, 2)), (1, 2, 3, 3, 3)),
+    aborts=True,
+)
+def negative_padding(device, layer, shape):
+    return trained(layer, values(device, *shape))
+
+
+@form("triangle_nan")
+def triangles(device):
+    x, out = torch.full((2, 3, 4), -torch.inf, device=device), torch.empty(0, device=device)
+    torch.tril(x, -1, out=out)
+    return x.triu(1), x.mT.tril(), out, x.clone().triu_(), x.clone().tril_(1)
+
+
+@form("scan_axis sort_axis topk_axis", aborts=True)
+def far_axes(device):
+    x, out = rank_5(device), torch.empty(0, device=device)
+    torch.cumsum(x, -5, out=out)
+    found = [out, x.clone().cumprod_(0), x[None].cumsum(1), (x > 1).cumsum(0), x.argsort(0)]
+    return found, *x.sort(dim=0, descending=True, stable=True), *x.topk(2, 0, largest=False)
+
+
+@form("median_axis", aborts=True)
+def far_median(device):
+    x = rank_5(device)
+    out = (torch.empty(0, device=device), torch.empty(0, dtype=torch.int64, device=device))
+    torch.median(x, 0, out=out)
+    return *x.median(0, keepdim=True), *x[None].median(1), *out
+
+
+@form("any_all_rank", aborts=True)
+def any_and_all(device):
+    x = rank_5(device) > 0.6
+    return x.all(), x.any(), x.all(0), x.all(-2, keepdim=True), x.all((0, -1)), x.byte().any(1)
+
+
+@form("download_to_offset download_strides")
+def downloads(device):
+    source, halves, grid = values(device, 4, 4), torch.zeros(3, 4, 4, dtype=HALF), torch.zeros(4, 4)
+    halves[1] = source
+    halves[2].copy_(source, non_blocking=True)
+    grid[:, 0] = source[:, 1]
+    grid[:, 2].copy_(source[:, 3])
+    torch.mps.synchronize()
+    return source, halves, grid
+
+
+@form("activation_strides random_fill_strides")
+def offsets(device):
+    weights = torch.zeros(3, 50, device=device)
+    nn.init.normal_(weights[1:])
+    return F.softplus(values(device, 3, 4)[1:]), weights.ne(0).any(1)
+
+
+@contextlib.contextmanager
+def planted(faults):
+    with contextlib.ExitStack() as stack:
+        if SIMULATED:
+            stack.enter_context(simulator.surviving_aborts())
+            for name in faults:
+                stack.enter_context(simulator.fault(name))
+        yield
+
+
+def assert_same(actual, expected):
+    """Values, dtypes and shapes, within the precision of the narrowest dtype."""
+    actual, expected = map(torch.utils._pytree.tree_leaves, (actual, expected))
+    has_half = any(getattr(t, "dtype", None) in (HALF, torch.bfloat16) for t in expected)
+    same(actual, expected, **dict.fromkeys(("rtol", "atol"), 5e-2 if has_half else 1e-3))
+    assert [getattr(t, "dtype", None) for t in actual] == [
+        getattr(t, "dtype", None) for t in expected
+    ]
+
+
+@pytest.fixture
+def turn_on():
+    """Applies every row, whichever releases have its fault."""
+    return lambda: mpsshim.enable("kernel_bugs", "missing_ops")
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_wrong_without_the_remedy_and_right_with_it(name, turn_on):
+    faults, program = FORMS[name]
+    if "solve_broadcast" in faults and TORCH < 7:
+        pytest.skip("MPS has no kernel for it")
+    expected = program("cpu")
+    if SIMULATED or name not in ABORTING:
+        errors = (AssertionError, RuntimeError, simulator.SimulatedAbort)
+        with fails_without_patch(errors), planted(faults):
+            assert_same(program("mps"), expected)
+    turn_on()
+    with planted(faults):
+        assert_same(program("mps"), expected)
+    assert any(event.patch == "kernel_bugs" for event in recorded())
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("fault", "program"),
+    [
+        ("huge_bmm", lambda x: x[0].bmm(x[1].mT)),
+        ("huge_bmm", lambda x: torch.matmul(x, x[:1].mT, out=x.new_empty(0))),
+        ("huge_bmm", lambda x: x @ x[0].mT),
+        ("huge_attention", lambda x: attend(x, x[:1], x[:1], x[0, 0, :, :1].expand(7, 7))),
+        ("huge_attention", lambda x: attend(*[x.reshape(1, 42, 2)] * 3, is_causal=True)),
+    ],
+)
+def test_huge_arrays_are_computed_in_parts(fault, program, monkeypatch):
+    x = values("cpu", 2, 3, 7, 2)
+    monkeypatch.setattr(attention, "MAX_SCORES", 100)
+    monkeypatch.setattr(products, "MAX_ELEMENTS", 100)
+    with simulator.array_limit(100):
+        with fails_without_patch((AssertionError, simulator.SimulatedAbort)), planted([fault]):
+            same(program(x.to("mps")), program(x))
+        mpsshim.enable("kernel_bugs")
+        with planted([fault]):
+            same(program(x.to("mps")), program(x))
+
+
+def test_two_dtypes_in_a_product_get_the_cpus_error_and_in_a_loss_its_value(turn_on):
+    turn_on()
+    x, target = values("mps", 2, 3, 3), torch.tensor([0, 2, 1])
+    with planted(["mm_dtypes", "bmm_dtypes", "nll_loss_dtypes"]):
+        for product in (lambda: x @ x.half(), lambda: torch.mm(x[0], mat2=x[1].half())):
+            with pytest.raises(RuntimeError, match="to have the same dtype"):
+                product()
+        loss = F.cross_entropy(x[0].half(), target.to("mps"), x[1, 0])
+    assert_same(loss, F.cross_entropy(x[0].cpu(), target, x[1, 0].cpu()).half())
+
+
+@pytest.mark.skipif(TORCH < 6, reason="autocast does not list attention")
+def test_autocast_keeps_its_dtypes(turn_on):
+    def dtypes():
+        x, w = values("mps", 2, 4, 8), values("mps", 8)
+        with torch.autocast("mps"):
+            results = attend(x, x, x[..., :4]), F.layer_norm(x.half(), [8], w), x @ x.mT.half()
+        return [t.dtype for t in results]
+
+    before = dtypes()
+    turn_on()
+    with planted(["layer_norm_dtypes", "bmm_dtypes", "attention_value_size"]):
+        assert dtypes() == before
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracing_is_not_disturbed(turn_on):
+    turn_on()
+    net = copy.deepcopy(_ONE_OUTPUT).to("mps")
+    x = values("mps", 5, 3)
+    same(torch.fx.symbolic_trace(net)(x), _ONE_OUTPUT(x.cpu()))
+    if hasattr(torch.jit, "trace"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", torch.jit.TracerWarning)
+            same(torch.jit.trace(net, x)(x), _ONE_OUTPUT(x.cpu()))
+
+
+@pytest.mark.simulator
+def test_a_step_that_needs_no_repair_gets_no_kernel_wait_or_record():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    net, x = nn.Sequential(layer, nn.Linear(8, 1)).to("mps"), values("mps", 2, 5, 8)
+
+    def step():
+        net.zero_grad()
+        with counting() as used:
+            net(x).square().mean().backward()
+        return used
+
+    before = step()
+    mpsshim.enable()
+    assert step() == before and before["waits"] == 0 and not recorded()
