@@ -70,6 +70,8 @@ def is_assumed_to_fail(name: str, torch_version: Version, macos: Version) -> boo
     """Whether the case is expected to fail on a Mac with these versions."""
     if name in OTHER_CASES:
         return torch_version <= OTHER_CASES[name][1]
+    if name == "solve_broadcast" and torch_version < (2, 7):
+        return True  # the op is missing
     needs_complex = name == "complex_scan" and macos < (14, 0)
     return needs_complex or any(
         row.name == name and row.exists_in(torch_version, macos) for row in FAULTS
