@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar, get_args
 
 from _mpsshim_env import SWITCHES, nearest, warn, warn_of_value
@@ -52,7 +53,12 @@ VARIABLES = (
     Variable(
         "MPSSHIM_CPU_OPS",
         "op names",
-        "comma-separated ops to run on the CPU although MPS has a kernel; needs `missing_ops` or `verify`",
+        "comma-separated ops to run on the CPU although MPS has a kernel; needs `missing_ops`, `heal` or `verify`",
+    ),
+    Variable(
+        "MPSSHIM_CONTIGUOUS_OPS",
+        "op names",
+        "comma-separated ops that stay on MPS and get fresh contiguous operands; needs one of the same patches",
     ),
     Variable(
         "MPSSHIM_SIMULATE", "1, 0", "provide a simulated `mps` device; independent of MPSSHIM"
@@ -62,7 +68,11 @@ VARIABLES = (
         "a version",
         "the macOS version that the simulator imitates; default: the newest",
     ),
-    Variable("MPSSHIM_VERIFY_DIR", "a folder", "where `verify` writes its reproductions"),
+    Variable(
+        "MPSSHIM_VERIFY_DIR",
+        "a folder",
+        "where `verify` and `heal` write their reproductions; for `heal` the default is `~/.cache/mpsshim/reproductions`",
+    ),
     Variable(
         "MPSSHIM_PARENT", "", "tells child processes who reports for them", is_for_users=False
     ),
@@ -114,6 +124,10 @@ def words(name: str) -> list[str]:
 def path(name: str) -> str | None:
     value = read(name)
     return os.path.abspath(os.path.expanduser(value)) if value else None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mpsshim")
 
 
 def check(patches: Iterable[str]) -> None:

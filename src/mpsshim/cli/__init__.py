@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         help="exact keeps float64, on the CPU; narrow makes it float32; auto is the default",
     )
     run.add_argument("--strict", action="store_true", help="as MPSSHIM_STRICT=1")
+    run.add_argument("--heal", action="store_true", help="repair MPS ops that are wrong or refuse")
     run.add_argument("--verify", action="store_true", help="check MPS ops against the CPU")
     run.add_argument("--report", metavar="FILE", help="write the JSON report there")
     for flag, state in (("--enable", "on"), ("--disable", "off")):

@@ -6,13 +6,18 @@ import torch
 from torch import Tensor
 
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import mapping
+from mpsshim.pytorch import mapping, operands
+from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 
 
 def is_plain(t: Tensor) -> bool:
     """Whether it is contiguous and starts where its storage does. MPS gathers any other tensor."""
     return t.is_contiguous() and not t.storage_offset()
+
+
+def are_plain(args: Args, kwargs: Kwargs) -> bool:
+    return all(map(is_plain, operands.tensors((args, kwargs))))
 
 
 def fresh(t: Tensor) -> Tensor:
@@ -27,3 +32,16 @@ def on_fresh_operands(
 ) -> Any:
     """Make the call, through `via` if given, on plain tensors, and copy back those that it wrote."""
     return mapping.call_on_copies(function, args, kwargs, fresh, via=via)
+
+
+def keeping_layout(op: OpOverload, args: Args, kwargs: Kwargs, via: Function | None = None) -> Any:
+    """`on_fresh_operands`, with a pointwise result laid out as its input is, so that views work."""
+    result = on_fresh_operands(op, args, kwargs, via)
+    is_pointwise = torch.Tag.pointwise in op.tags and kwargs.get("memory_format") is None
+    if not (is_pointwise and isinstance(result, Tensor)) or operands.targets(op, args, kwargs):
+        return result
+    like = next((t for t in operands.tensors(args) if t.shape == result.shape), result)
+    if like.is_contiguous():
+        return result
+    laid_out = torch.empty_like(like, dtype=result.dtype, device=result.device)
+    return result if laid_out.is_contiguous() else laid_out.copy_(result)

@@ -1,4 +1,4 @@
-"""`MPSSHIM_CPU_OPS`: ops that the user wants on the CPU although MPS has a kernel."""
+"""`MPSSHIM_CPU_OPS` and `MPSSHIM_CONTIGUOUS_OPS`: a remedy that the user chooses for an op."""
 
 import functools
 import threading
@@ -7,12 +7,13 @@ from typing import Any
 
 from mpsshim.base import settings
 from mpsshim.base.stderr import nearest, warn
-from mpsshim.ops import cpu_fallback
+from mpsshim.ops import contiguous, cpu_fallback, cpu_forms
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.shared_edits import shared
-from mpsshim.pytorch import internals, kernels
+from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.recording import events
+from mpsshim.recording.op_settings import CONTIGUOUS_OPS, CPU_OPS
 
-VARIABLE = "MPSSHIM_CPU_OPS"
 # A CPU fallback is itself made of these.
 _NEEDED_BY_THE_FALLBACK = {
     "copy",
@@ -32,22 +33,29 @@ def install(edits: Edits) -> None:
     edits.put(_patches, edits.name, None)
 
 
+def can_force(name: str) -> bool:
+    """Whether the variables take the op with this name."""
+    return name.removesuffix("_") not in _NEEDED_BY_THE_FALLBACK
+
+
 @shared
 def _register(edits: Edits) -> None:
-    for word in settings.words(VARIABLE):
-        namespace = word.partition("::")[0].lower() if "::" in word else "aten"
-        if namespace == "aten":
-            _send(edits, word, namespace)
-        else:
-            edits.when_imported(namespace, functools.partial(_send_once_loaded, edits, word))
+    for variable in (CONTIGUOUS_OPS, CPU_OPS):
+        for word in settings.words(variable):
+            namespace = word.partition("::")[0].lower() if "::" in word else "aten"
+            if namespace == "aten":
+                _force(edits, variable, word, namespace)
+            else:
+                force = functools.partial(_force_once_loaded, edits, variable, word)
+                edits.when_imported(namespace, force)
 
 
-def _send_once_loaded(edits: Edits, word: str, package: ModuleType) -> None:
-    _send(edits, word, package.__name__)
+def _force_once_loaded(edits: Edits, variable: str, word: str, package: ModuleType) -> None:
+    _force(edits, variable, word, package.__name__)
 
 
-def _send(edits: Edits, word: str, namespace: str) -> None:
-    """Send an op to the CPU: every overload and the in-place form, whichever was named."""
+def _force(edits: Edits, variable: str, word: str, namespace: str) -> None:
+    """Give an op its remedy: every overload and the in-place form, whichever was named."""
     path = word.lower().rpartition("::")[2]
     for prefix in ("torch.", "ops.", "aten.", "nn.functional.", "tensor.", "f."):
         path = path.removeprefix(prefix)
@@ -60,11 +68,14 @@ def _send(edits: Edits, word: str, namespace: str) -> None:
         prefix = f"{namespace}::"
         every = (n for n in internals.all_ops() if n.startswith(prefix))
         known = {n.removeprefix(prefix).partition(".")[0] for n in every} or {"?"}
-        warn(f"{VARIABLE}: no op is called {word}; did you mean {nearest(base, known)}?")
-    elif base in _NEEDED_BY_THE_FALLBACK or not movable:
-        warn(f"{VARIABLE}: {word} only allocates, copies or views memory, and stays on the device")
-    else:
+        warn(f"{variable}: no op is called {word}; did you mean {nearest(base, known)}?")
+    elif not can_force(base) or not movable:
+        warn(f"{variable}: {word} only allocates, copies or views memory, and stays on the device")
+    elif variable == CONTIGUOUS_OPS:
         for name in movable:
+            kernels.intercept(edits, name, _on_fresh_operands, rank=9)
+    else:
+        for name in (*movable, *cpu_forms.backward_ops_of(base)):
             kernels.intercept(edits, name, _on_cpu, rank=10, above_autograd=True)
 
 
@@ -73,6 +84,25 @@ def _on_cpu(op: internals.OpOverload, native: kernels.Native, /, *args: Any, **k
         return native(*args, **kwargs)  # the backend uses this op to make the copies
     _thread.falling_back = True
     try:
-        return cpu_fallback.on_cpu(op, args, kwargs, min(_patches), VARIABLE, asked=True)
+        return cpu_fallback.on_cpu(
+            cpu_forms.of(op), args, kwargs, min(_patches), CPU_OPS, asked=True
+        )
     finally:
         _thread.falling_back = False
+
+
+def _on_fresh_operands(
+    op: internals.OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any
+) -> Any:
+    if native is None:
+        return _on_cpu(op, native, *args, **kwargs)
+    if getattr(_thread, "copying", None) is op or contiguous.are_plain(args, kwargs):
+        return native(*args, **kwargs)
+    before, _thread.copying = getattr(_thread, "copying", None), op  # `clone` may be the op
+    try:
+        result = contiguous.keeping_layout(op, args, kwargs, via=native)
+    finally:
+        _thread.copying = before
+    what = f"{operands.name_of(op)} was given contiguous operands ({CONTIGUOUS_OPS})"
+    events.record(min(_patches), "workaround", what, nbytes=operands.nbytes(result))
+    return result

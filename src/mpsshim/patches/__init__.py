@@ -92,6 +92,11 @@ BUILT_IN = (
     ),
     _patch("cuda", "code written for CUDA runs on MPS", default="off", errors=mps_errors.NO_CUDA),
     _patch(
+        "heal",
+        "checks each new kind of call against the CPU, and repairs one that is wrong or refused",
+        default="off",
+    ),
+    _patch(
         "verify",
         "finds the first op that disagrees with the CPU or makes a NaN",
         default="off",

@@ -1,9 +1,10 @@
 """What was changed, counted by call site. Memory grows with call sites, never with steps."""
 
+import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
 
 from mpsshim.base import settings
@@ -47,6 +48,11 @@ class Mirror(Protocol):
     def clear(self) -> None: ...
 
 
+class _ThreadState(threading.local):
+    is_muted = False
+
+
+_thread = _ThreadState()
 _lock = threading.RLock()
 _events: dict[tuple[Any, ...], Event] = {}
 mirror: Mirror | None = None
@@ -65,6 +71,8 @@ def record(
     sites: callsites.Sites | None = None,
 ) -> Event:
     """Count one change at `sites`, or else the caller's line. `what` must not vary from step to step."""
+    if _thread.is_muted:
+        return Event(patch, kind, what, origin, "", "")
     sites = sites or callsites.locate()
     key = (patch, kind, what, origin, sites)
     new, new_name = False, None
@@ -85,6 +93,16 @@ def record(
     if new and settings.log_level() == "verbose":
         say(f"mpsshim: {patch}: {what}{f' ({name})' if name else ''} at {event.site}")
     return event
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Count nothing in this thread: the calls are a check's, and not the program's."""
+    before, _thread.is_muted = _thread.is_muted, True
+    try:
+        yield
+    finally:
+        _thread.is_muted = before
 
 
 def update_mirror(*changed: Event) -> None:

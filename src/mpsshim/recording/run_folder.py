@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from mpsshim.base import settings
 from mpsshim.recording import journal
 
 if sys.platform != "win32":
@@ -94,5 +95,4 @@ def sweep() -> None:
 
 
 def _runs() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "mpsshim", "runs")
+    return settings.cache_folder() / "runs"

@@ -6,7 +6,7 @@ from typing import Any
 
 from mpsshim.base import settings, tables, versions
 from mpsshim.base.release import __version__
-from mpsshim.recording import child_processes, events, float64_work, formatting
+from mpsshim.recording import child_processes, events, float64_work, formatting, op_settings
 from mpsshim.recording.events import Event
 from mpsshim.runtime import discovery, manager, need
 
@@ -25,7 +25,7 @@ class Report:
             key = (event.patch, event.kind, event.what, event.origin, event.site, event.user_site)
             if merged.setdefault(key, event) is not event:
                 merged[key].add(event)
-        self.events = sorted(merged.values(), key=_cost, reverse=True)
+        self.events = sorted(op_settings.joined(list(merged.values())), key=_cost, reverse=True)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.patches.verify import comparison, findings, rerun
-from mpsshim.patches.verify.sampling import can_check
+from mpsshim.checking import patterns, rerun
+from mpsshim.checking.case import Case
+from mpsshim.checking.patterns import FROM_DATA
+from mpsshim.patches.verify import findings
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import OpOverload
-from mpsshim.pytorch.operands import CPU, Args, Kwargs
+from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import callsites
 from mpsshim.recording.formatting import place
 
-# How `torch.tensor` and `from_numpy` show their result to a mode.
-FROM_DATA = torch.ops.aten.lift_fresh.default
 _COPIES = ("aten::_to_copy", "aten::copy_", "aten::clone")
 Saved = dict[int, Tensor]  # by a tensor's id, its values from before the op wrote to it
 _NAN_DTYPES = {
@@ -45,7 +45,7 @@ class NanWatch:
         return {id(t): t.clone() for t in operands.targets(op, args, kwargs) if _can_hold_nan(t)}
 
     def check(self, op: OpOverload, args: Args, kwargs: Kwargs, result: Any, saved: Saved) -> None:
-        results = comparison.results_of(op, args, kwargs, result)
+        results = _results_of(op, args, kwargs, result)
         if saved:  # an op may write some tensors and return others
             results += [t for t in operands.tensors(result) if id(t) not in saved][:1]
         if has_nan(results):
@@ -63,7 +63,7 @@ class NanWatch:
         before = operands.map_tensors(lambda t: saved.get(id(t), t), (args, kwargs))
         inputs = list(_read_values(op, *before))
         if not has_nan(inputs):
-            self._report_source(op, given, before, inputs, on_mps)
+            self._report_source(op, before, inputs, on_mps)
         elif op is FROM_DATA or has_nan(v for v in inputs if _is_from_outside(v, on_mps)):
             self._suspect = f"the last NaN to be brought in came by {_call_at(op)}"
         if operands.name_of(op) in _COPIES:
@@ -79,29 +79,21 @@ class NanWatch:
     def _report_source(
         self,
         op: OpOverload,
-        given: list[Tensor],
         before: tuple[Args, Kwargs],
         inputs: list[Any],
         on_mps: bool,
     ) -> None:
-        is_finite = comparison.is_finite(
-            [v for v in inputs if not isinstance(v, Tensor) or _can_hold_nan(v)]
-        )
+        is_finite = _is_finite([v for v in inputs if not isinstance(v, Tensor) or _can_hold_nan(v)])
         if not is_finite and self.expects_overflow:
             self._suspect = f"the last NaN was made from an infinity by {_call_at(op)}"
             return
         is_first, self._is_explained = not self._is_explained, True
         if not self._is_new((operands.name_of(op), callsites.locate(), is_finite)):
             return
-        args, kwargs = operands.map_tensors(lambda t: t.detach().to(CPU), before)
-        case = findings.Case(op, args, kwargs, [t.stride() for t in given])
-
-        def rerun_has_nan(wide: bool) -> bool | None:
-            results = rerun.on_cpu(op, args, kwargs, wide) if can_check(op) else None
-            return None if results is None else has_nan(results)
-
-        on_cpu = rerun_has_nan(wide=False) if on_mps else True
-        report = findings.nan_report(case, is_finite, on_cpu, rerun_has_nan(wide=True))
+        case = Case.of(op, *before)
+        on_cpu = _rerun_has_nan(case, rerun.on_cpu) if on_mps else True
+        in_float64 = _rerun_has_nan(case, rerun.in_float64)
+        report = findings.nan_report(case, is_finite, on_cpu, in_float64)
         if is_first or on_cpu is False:
             report()
         else:
@@ -128,6 +120,33 @@ def has_nan(values: Iterable[Any]) -> bool:
             elif found:
                 return True
     return bool(torch.stack(on_mps).any() if len(on_mps) > 1 else on_mps and on_mps[0])
+
+
+def _rerun_has_nan(case: Case, run: Callable[[Case], list[Tensor] | None]) -> bool | None:
+    """None if the call cannot be made again, or would give other values."""
+    if not patterns.can_rerun(case.op) or patterns.is_random(case.op, case.args, case.kwargs):
+        return None
+    try:
+        results = run(case)
+    except Exception:
+        return None
+    return None if results is None else has_nan(results)
+
+
+def _results_of(op: OpOverload, args: Args, kwargs: Kwargs, result: Any) -> list[Tensor]:
+    """What a call produced, less the later outputs of a forward op, which may be uninitialised."""
+    produced = operands.targets(op, args, kwargs) or list(operands.tensors(result))
+    schema = internals.schema_of(op)
+    return produced[:1] if len(schema.returns) > 1 and "backward" not in schema.name else produced
+
+
+def _is_finite(values: Iterable[Any]) -> bool:
+    return all(
+        bool(value.cpu().isfinite().all())
+        if isinstance(value, Tensor)
+        else not isinstance(value, float) or cmath.isfinite(value)
+        for value in values
+    )
 
 
 def _can_hold_nan(t: Tensor) -> bool:

@@ -1,0 +1,40 @@
+"""Have a patch see every op: in this thread, in those started later, and in their backward."""
+
+import functools
+import threading
+
+from mpsshim.checking import higher_order, rerun
+from mpsshim.checking.mode import Handler, Watcher
+from mpsshim.ops import forced_to_cpu
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.shared_edits import shared
+from mpsshim.pytorch import internals
+
+_watcher: Watcher
+
+
+def watch(edits: Edits, handler: Handler) -> None:
+    internals.require("dispatch modes", "the precision check", "Python kernels")
+    _enter(edits)
+    edits.on_undo(functools.partial(_watcher.set_handler, edits.rank, None))
+    _watcher.set_handler(edits.rank, handler)
+    forced_to_cpu.install(
+        edits
+    )  # the settings that a finding gives must work with this patch alone
+
+
+@shared
+def _enter(edits: Edits) -> None:
+    global _watcher
+    _watcher = Watcher()
+    _watcher.__enter__()  # type: ignore[no-untyped-call]
+    edits.on_undo(functools.partial(_leave, _watcher))
+    edits.wrap(threading.Thread, "_bootstrap_inner", _watcher.run)
+    higher_order.install(_watcher, edits)
+    rerun.hide_warnings(edits)
+
+
+def _leave(watcher: Watcher) -> None:
+    """Other threads keep the mode, which has no handler left and passes every op through."""
+    if internals.current_mode() is watcher:
+        watcher.__exit__(None, None, None)

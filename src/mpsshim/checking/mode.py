@@ -1,0 +1,87 @@
+"""The one dispatch mode, which passes every op through the patches that watch."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mpsshim.checking.patterns import computes_values
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals
+from mpsshim.pytorch.internals import LightDispatchMode, OpOverload
+from mpsshim.pytorch.operands import Args, Kwargs
+
+Proceed = Callable[[OpOverload, Args, Kwargs], Any]
+Handler = Callable[[Proceed, OpOverload, Args, Kwargs], Any]
+
+
+def _call(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    return op(*args, **kwargs)
+
+
+class _ThreadState(threading.local):
+    is_paused = False
+
+
+class Watcher(LightDispatchMode):
+    """Handlers of a higher rank come first. Ops that only allocate or view memory skip them."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._handlers: dict[int, Handler] = {}
+        self._chain: Proceed = _call
+        self._thread = _ThreadState()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise `torch.compile` gives up while this mode is on
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self._handlers)
+
+    def set_handler(self, rank: int, handler: Handler | None) -> None:
+        if handler is None:
+            del self._handlers[rank]
+        else:
+            self._handlers[rank] = handler
+        chain: Proceed = _call
+        for _, each in sorted(self._handlers.items()):
+            chain = functools.partial(each, chain)
+        self._chain = chain
+
+    def run(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function under this mode, in a thread or a branch that has not inherited it."""
+        internals.push_mode(self)
+        try:
+            with self.paused(False):
+                return function(*args, **kwargs)
+        finally:
+            if internals.current_mode() is self:
+                internals.pop_mode(None)
+
+    @contextlib.contextmanager
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
+        """Let this thread's ops through unchecked."""
+        before, self._thread.is_paused = self._thread.is_paused, is_paused
+        try:
+            yield
+        finally:
+            self._thread.is_paused = before
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if types or not computes_values(op) or self._thread.is_paused:
+            return op(*args, **kwargs) if kwargs else op(*args)
+        return self._chain(op, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Keep a check's own ops from other modes and from tensor subclasses."""
+    with internals.without_torch_function(), internals.without_dispatch_modes():
+        yield

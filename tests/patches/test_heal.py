@@ -1,0 +1,242 @@
+import functools
+import re
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import command, counting, mps, recorded, same, script
+from planted_faults import (
+    FAULTS,
+    planted,
+    rounds_otherwise,
+    scaled,
+    skips_strided_target,
+    train,
+    writes_and_refuses,
+)
+
+import mpsshim
+
+pytestmark = pytest.mark.simulator  # they compare many steps with the CPU's
+on_cpu = functools.cache(functools.partial(train, "cpu"))
+
+
+@pytest.fixture(autouse=True)
+def reproductions(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPSSHIM_VERIFY_DIR", str(tmp_path))
+
+
+def findings():
+    return [event for event in recorded() if event.kind == "finding"]
+
+
+def ramp(*shape):
+    return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_fault_is_repaired_by_the_cheapest_remedy_which_can_be_made_permanent(
+    name, monkeypatch
+):
+    fault, variable = FAULTS[name]
+    steps = 52 if "step 50" in name else 6
+    expected = on_cpu(steps)
+    with planted(fault):
+        with pytest.raises((AssertionError, RuntimeError), match=r"not close|nobody has seen"):
+            same(train("mps", steps), expected, rtol=0, atol=2e-6)
+        mpsshim.enable("heal")
+        same(train("mps", steps), expected, rtol=0, atol=2e-6)
+        (finding,) = findings()
+        op = fault[0].partition(".")[0]
+        assert (
+            finding.advice.startswith(f"set {variable}={op} to") and "earlier" not in finding.what
+        )
+        mpsshim.disable()
+        monkeypatch.setenv(variable, op)
+        mpsshim.enable("missing_ops")
+        same(train("mps", steps), expected, rtol=0, atol=2e-6)
+
+
+def test_it_trains_to_the_cpus_weights_through_all_of_them_at_once():
+    with planted(*(fault for fault, _ in FAULTS.values())):
+        mpsshim.enable()
+        mpsshim.enable("heal")
+        same(train("mps"), on_cpu(80), rtol=0, atol=2e-5)
+    (advice,) = {finding.advice.partition(" to ")[0] for finding in findings()}
+    assert advice in mpsshim.report().summary()
+    given = {variable: ops.split(",") for variable, ops in re.findall(r"(\w+)=(\S+)", advice)}
+    for (name, _), variable in FAULTS.values():
+        assert name.partition(".")[0] in given[variable] + given["MPSSHIM_CPU_OPS"]
+
+
+def test_rounding_is_no_fault():
+    ops = """mm gelu gelu_backward native_layer_norm native_layer_norm_backward sum.dim_IntList
+    _log_softmax _log_softmax_backward_data convolution convolution_backward sigmoid tanh"""
+    with planted(*((op, rounds_otherwise) for op in ops.split())):
+        mpsshim.enable("heal")
+        train("mps", 4)
+        cancelling = torch.cat([ramp(500), -ramp(500)]).to("mps")
+        assert 0 < abs(cancelling.sum(0).item()) < 1e-3
+    assert recorded() == []
+
+
+def test_random_numbers_and_empty_tensors_are_as_without_it():
+    def draw():
+        torch.manual_seed(0)
+        x = torch.empty(4, 5, device="mps").t().normal_()
+        order = torch.randperm(5, device="mps")
+        return F.dropout(x[order]), torch.rand(2, device="mps"), torch.rand(2)
+
+    expected = draw()
+    mpsshim.enable("heal")
+    same(draw(), expected, rtol=0, atol=0)
+    assert recorded() == []
+
+
+def test_a_random_fill_that_writes_nothing():
+    with planted(("uniform_", skips_strided_target)):
+        mpsshim.enable("heal")
+        for _ in range(5):
+            assert torch.zeros(30, 40, device="mps").t().uniform_(1, 2).min() >= 1
+    assert "unwritten" in findings()[0].what
+
+
+def last_of_ties(native, x, k, *args):
+    values, indices = native(x.flip(-1), k, *args)
+    return values, x.size(-1) - 1 - indices
+
+
+def test_another_right_answer_is_no_fault():
+    with planted(("topk", last_of_ties), ("linalg_qr", lambda f, *a: tuple(-t for t in f(*a)))):
+        mpsshim.enable("heal", "missing_ops")
+        assert mps(1.0, 1.0, 0.0).topk(1).indices.item() == 1
+        torch.linalg.qr((ramp(3, 3) + torch.eye(3)).to("mps"))
+    assert findings() == []
+
+
+def test_wrong_indices_beside_right_values():
+    with planted(("topk", scaled(0, output=1))):
+        mpsshim.enable("heal")
+        assert mps(1.0, 3.0, 2.0).topk(2).indices.tolist() == [1, 2]
+
+
+def test_a_kernel_that_writes_beside_its_target():
+    def spills(native, target, *args):
+        if not target.is_contiguous():
+            target.as_strided((target.numel(),), (1,)).zero_()
+        return native(target, *args)
+
+    with planted(("fill_.Scalar", spills)):
+        mpsshim.enable("heal")
+        x = ramp(3, 3).to("mps")
+        x[:, 0].fill_(7)
+    same(x, ramp(3, 3).index_fill(1, torch.tensor(0), 7))
+
+
+def test_an_in_place_op_is_applied_once_even_if_only_the_real_call_fails():
+    x = mps(1.0, 2.0)
+
+    def kernel(native, target, *args):
+        is_real = target.data_ptr() == x.data_ptr()
+        return writes_and_refuses(native, target, *args) if is_real else native(target, *args)
+
+    with planted(("add_.Tensor", kernel)):
+        mpsshim.enable("heal")
+        assert x.add_(mps(1.0, 3.0)) is x and x.tolist() == [2, 5]
+
+
+def test_only_the_faulty_pattern_is_repaired_and_its_result_keeps_its_layout():
+    with planted(("exp", scaled(2, lambda x: not x.is_contiguous()))):
+        mpsshim.enable("heal")
+        x = ramp(3, 4).to("mps")
+        for _ in range(5):
+            same(x.exp(), ramp(3, 4).exp())
+            same(x.t().exp().t().view(-1), ramp(12).exp())
+    assert [event.count for event in recorded() if event.kind != "finding"] == [5]
+
+
+def test_a_fault_that_depends_on_values_is_admitted_when_it_is_found():
+    with planted(("exp", scaled(2, lambda x: bool(x.max() > 5)))):
+        mpsshim.enable("heal")
+        results = [mps(0.0, step / 10).exp() for step in range(70)]
+    same(results[-1], torch.tensor([0.0, 6.9]).exp())
+    assert "earlier calls may have been wrong" in findings()[0].what
+
+
+def test_errors_that_are_not_a_kernels_pass_unchanged():
+    def no_memory(native, *args):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 1 GB)")
+
+    with planted(("cos", no_memory)):
+        mpsshim.enable("heal")
+        for call, error, words in (
+            (lambda: mps(1.0).cos(), RuntimeError, "out of memory"),
+            (lambda: mps(1.0, 2.0) + mps(1.0, 2.0, 3.0), RuntimeError, "must match"),
+            (lambda: mps(1.0, 2.0) + torch.ones(2), RuntimeError, "same device"),
+            (lambda: mps(1.0).double(), TypeError, "float64"),
+        ):
+            with pytest.raises(error, match=words):
+                call()
+    assert recorded() == []
+
+
+def test_strict_forbids_the_cpu_remedy(monkeypatch):
+    monkeypatch.setenv("MPSSHIM_STRICT", "cpu")
+    with planted(("exp", scaled(2))), pytest.raises(mpsshim.StrictError, match="aten::exp"):
+        mpsshim.enable("heal")
+        mps(1.0).exp()
+
+
+def test_in_threads_without_autograd_and_beside_verify():
+    results = []
+
+    def work():
+        with torch.inference_mode():
+            results.append(F.layer_norm(ramp(2, 4).to("mps").exp(), [4]))
+
+    with planted(("exp", scaled(-1))):
+        mpsshim.enable("heal", "verify")
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    same(results[0], F.layer_norm(ramp(2, 4).exp(), [4]))
+    assert {event.patch for event in recorded()} == {"heal"}
+
+
+def test_a_long_run_of_many_sizes_is_seldom_checked():
+    mpsshim.enable("heal")
+    x = ramp(2000).to("mps")
+    with counting() as used:
+        for size in range(1025, 2000):
+            x[:size].sin()
+    assert 0 < used["transfers"] < 100
+
+
+@pytest.mark.parametrize("name", ["Adam's second moment", "an offset", "BatchNorm's backward"])
+def test_the_reproduction_fails_with_the_fault_and_passes_without(name, tmp_path):
+    with planted(FAULTS[name][0]):
+        mpsshim.enable("heal")
+        train("mps", 2)
+        mpsshim.disable()
+        (path,) = tmp_path.glob("*.py")
+        source = path.read_text()
+        assert str(path) in findings()[0].advice and "import mpsshim" not in source
+        with pytest.raises(AssertionError, match="not close"):
+            exec(source, {"__file__": str(path)})
+    exec(source, {"__file__": str(path)})
+
+
+def test_the_command_and_its_summary(tmp_path):
+    code = """
+        import torch
+        x = torch.linspace(1, 2, 6).view(2, 3)
+        print(torch.allclose(x.to("mps").t().lgamma().cpu(), x.t().lgamma()))
+    """
+    code = f"import mpsshim_simulator as s\nwith s.fault('gamma_strides'):{code}"
+    path = script(tmp_path / "model.py", code)
+    words = ("-m", "mpsshim", "run", "--heal", "--disable", "kernel_bugs", path)
+    done = command(*words, MPSSHIM_VERIFY_DIR=tmp_path)
+    assert done.stdout.strip() == "True" and "model.py:5" in done.stderr
+    assert "set MPSSHIM_CONTIGUOUS_OPS=lgamma to" in done.stderr
+    assert re.search(r"reproduction: \S+repro_lgamma\S+py", done.stderr)
