@@ -163,8 +163,8 @@ def _screening(screen: Function, rows: list[Workaround], patch: str, op: OpOverl
     def ask(left: list[Workaround], function: Function, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(op, function, args, kwargs)
         for index in reversed(range(len(left))):
-            row = left[index]
-            if row.when is None or private_calls.untraced(row.when, call):
+            row, when = left[index], left[index].when
+            if when is None or (private_calls.untraced(when, call) if jit_trace() else when(call)):
                 if index:
                     call.native = functools.partial(ask, left[:index], function)
                 return _remedy(row, patch, call)

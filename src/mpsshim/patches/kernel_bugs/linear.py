@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.ops.workarounds import Call, Workaround
-from mpsshim.patches.kernel_bugs import remedies
+from mpsshim.patches.kernel_bugs import batches, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
 
 _LINEAR = "nn.functional.linear"
@@ -16,19 +16,15 @@ _EXPANDED_GRADIENT = "linear with one output loses an expanded gradient"
 
 
 def _is_unusual(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    shape = weight.shape
-    return len(shape) != 2 or shape[0] == 1 or shape[1] == 0 or _strides_overflow(input)
-
-
-def _strides_overflow(t: Tensor) -> bool:
-    product = math.prod(t.stride())
-    return type(product) is int and product > _INT32_MAX  # the compiler's sizes are symbolic
+    shape, product = weight.shape, math.prod(input.stride())
+    overflows = type(product) is int and product > _INT32_MAX  # the compiler's sizes are symbolic
+    return overflows or len(shape) != 2 or shape[0] == 1 or shape[1] == 0
 
 
 def _has_overflowing_strides(call: Call) -> bool:
     """`is_contiguous` will not do, since it ignores the stride of a dimension of size 1."""
     x = call.named["input"]
-    if not _strides_overflow(x):
+    if not batches.exceeds(x.stride(), _INT32_MAX):
         return False
     return bool(x.stride() != tuple(math.prod(x.shape[d + 1 :]) for d in range(x.dim())))
 
