@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import REFUSED, counting, mps, recorded, same
+from helpers import REFUSED, TORCH, counting, mps, recorded, same
 
 import mpsshim
 from mpsshim.ops import refusals
@@ -147,6 +147,14 @@ def test_strict_forbids_the_cpu_and_leaves_the_target_alone(plant, monkeypatch):
     with pytest.raises(mpsshim.StrictError, match=r"renorm_ at .*test_refusals"):
         x.renorm_(2, 0, 1)
     same(x, matrix("cpu"))
+
+
+@pytest.mark.skipif(TORCH < 13, reason="no copy needs the GIL on Metal's thread")
+def test_a_kernel_that_waits_is_not_called_under_one_of_ours():
+    mpsshim.enable("kernel_limits")
+    factor = torch.randn(3, 3, dtype=torch.complex64).tril() + 3 * torch.eye(3)
+    same(factor.to("mps").cholesky_inverse(), factor.cholesky_inverse())
+    assert kinds() == ["cpu"] and not kernels.is_ours("aten::cholesky_inverse")
 
 
 @pytest.mark.simulator

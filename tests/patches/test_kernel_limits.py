@@ -148,6 +148,19 @@ def test_complex_variance_stays_on_the_device(monkeypatch):
     same(out, a.std(1))
 
 
+def test_a_complex_power_is_right_for_a_subclass_and_under_a_default_device():
+    class Subclass(torch.Tensor):
+        pass
+
+    mpsshim.enable("kernel_limits")
+    a = torch.randn(3, dtype=torch.complex64)
+    expected, z = a**a, a.to("mps")
+    same((z.as_subclass(Subclass) ** z).as_subclass(torch.Tensor), expected)
+    with torch.device("mps"):
+        actual = z**z
+    same(actual, expected)
+
+
 def test_integer_linear_works_by_default():
     x = torch.arange(6).view(2, 3) + 2**25
     with fails_without_patch(match="linear for non-float"):

@@ -120,7 +120,8 @@ def _is_repairable(error: Exception, args: Args, kwargs: Kwargs) -> bool:
 def _is_floating_point(args: Args, kwargs: Kwargs) -> bool:
     """Whether the call computes in a floating-point dtype, going by its first operand."""
     first = next(operands.tensors((args, kwargs)), None)
-    return first is None or (first.is_floating_point() and kwargs.get("dtype") is None)
+    with internals.without_torch_function():
+        return first is None or (first.is_floating_point() and kwargs.get("dtype") is None)
 
 
 def _save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> Callable[[], None]:

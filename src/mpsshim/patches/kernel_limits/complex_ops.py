@@ -7,19 +7,15 @@ from torch import Tensor
 
 from mpsshim.ops import refusals
 from mpsshim.ops.workarounds import Call
-from mpsshim.pytorch import operands
-
-_ON_MPS = (torch.complex64, torch.complex32)  # complex128 is on the CPU, whatever it says
-_PLAIN = (Tensor, torch.nn.Parameter)  # a subclass decides for itself what a function does
+from mpsshim.pytorch import internals, operands
 
 
 def is_complex(call: Call) -> bool:
-    """Whether an operand is complex. It is asked of hot functions, so a real call leaves early."""
-    for value in (*call.args, *call.kwargs.values()):
-        if value.dtype in _ON_MPS if type(value) in _PLAIN else isinstance(value, complex):
-            found = list(operands.tensors((call.args, call.kwargs)))
-            is_plain = all(type(t) in _PLAIN for t in found)
-            return is_plain and refusals.is_on_mps(call.args, call.kwargs)
+    """Whether a call on MPS has a complex operand. Subclasses and modes do not see it look."""
+    with internals.without_torch_function():
+        for value in (*call.args, *call.kwargs.values()):
+            if value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex):
+                return refusals.is_on_mps(call.args, call.kwargs)
     return False
 
 
