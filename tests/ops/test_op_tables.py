@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from mpsshim.base import versions
+from mpsshim.checking import answers, patterns
 from mpsshim.dtypes.hosted import op_table, placement
 from mpsshim.ops import decompositions, forced_to_cpu, workarounds
 from mpsshim.patches import BUILT_IN, device_align, missing_ops
 from mpsshim.patches.cuda import namespace
 from mpsshim.patches.device_align import repair
 from mpsshim.patches.narrow_float64 import promotion
-from mpsshim.patches.verify import comparison, sampling
 from mpsshim.pytorch import internals, kernels
 
 # Names that only these releases of torch have.
@@ -35,6 +35,7 @@ WHOLE_NAMES = {
     "torch's decompositions": decompositions._FROM_TORCH,
     "needed by the CPU fallback": forced_to_cpu._NEEDED_BY_THE_FALLBACK,
     "promoting ops": promotion.OF_SEVERAL_TENSORS | promotion._LIKE_POINTWISE,
+    "no single answer": answers._NO_SINGLE_ANSWER,
     "never aligned": device_align._NEVER_ALIGNED,
     "recurrent": device_align._RECURRENT,
     "operands that stay": repair._STAY,
@@ -42,9 +43,7 @@ WHOLE_NAMES = {
 }
 PARTS_OF_NAMES = {
     "private functions": device_align._PRIVATE,
-    "uncheckable": sampling._NO_VALUES + sampling._READS_STORAGE,
-    "backend-specific": sampling._BACKEND_SPECIFIC,
-    "not unique": comparison._NOT_UNIQUE,
+    "uncheckable": patterns._NO_VALUES + patterns._READS_STORAGE,
 }
 
 
