@@ -26,6 +26,11 @@ def needs(*packages):
     return pytest.mark.skipif(bool(absent), reason=f"{absent} not installed")
 
 
+def skip_unless_exhaustive(request):
+    if not request.config.getoption("--exhaustive"):
+        pytest.skip("it is long; pass --exhaustive")
+
+
 def clean_environment(**variables):
     """With an mps device and no other setting of the shim's. None removes a variable."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("MPSSHIM")}

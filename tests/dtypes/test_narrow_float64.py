@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from helpers import REFUSED, TORCH, f64, has_torchscript, mps, recorded, same
+from helpers import REFUSED, TORCH, f64, fails_without_patch, has_torchscript, mps, recorded, same
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._device import _device_constructors
@@ -102,7 +102,7 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_ask_for_float64(way):
     expected = WAYS[way]("cpu")
-    with pytest.raises((*REFUSED, ValueError)):
+    with fails_without_patch((*REFUSED, ValueError)):
         WAYS[way]("mps")
     mpsshim.enable("narrow_float64")
     actual = WAYS[way]("mps")
@@ -174,7 +174,7 @@ BACK = {
 @pytest.mark.parametrize("way", BACK)
 def test_float64_on_the_cpu_is_true(way):
     if TORCH != 14:
-        with pytest.raises(REFUSED):
+        with fails_without_patch():
             BACK[way](x("mps"))
     mpsshim.enable("narrow_float64")
     result = BACK[way](x("mps"))
@@ -224,7 +224,7 @@ def test_a_float64_leaf_gets_a_float64_gradient(graph):
         return leaf.grad
 
     if TORCH != 14:  # there, some give garbage instead
-        with pytest.raises(REFUSED):
+        with fails_without_patch():
             gradient("mps")
     mpsshim.enable("narrow_float64")
     torch.testing.assert_close(gradient("mps"), gradient("cpu"))
@@ -273,7 +273,7 @@ class Widening(torch.nn.Module):
 def test_inside_torchscript():
     function, module = torch.jit.script(widening), torch.jit.script(Widening()).to("mps")
     traced = torch.jit.trace(lambda t: t.double() * 2, x("cpu"))
-    with pytest.raises(RuntimeError, match="float64"):
+    with fails_without_patch(RuntimeError, match="float64"):
         function(x("mps"))
     mpsshim.enable("narrow_float64")
     for _ in range(4):  # the executor optimises after a few calls
@@ -317,7 +317,7 @@ def test_checkpoints(zipped):
     def load():
         return torch.load(io.BytesIO(file.getvalue()), map_location="mps", weights_only=zipped)
 
-    with pytest.raises(REFUSED):
+    with fails_without_patch():
         load()
     mpsshim.enable("narrow_float64")
     loaded = load()
@@ -341,7 +341,7 @@ def test_torchscript_archive():
 def test_safetensors(tmp_path):
     saved, path = {"wide": f64(0.5, 2), "plain": torch.ones(2)}, tmp_path / "weights"
     safetensors.torch.save_file(saved, path)
-    with pytest.raises(Exception, match=r"float64|F64"):
+    with fails_without_patch(Exception, match=r"float64|F64"):
         safetensors.torch.load_file(path, device="mps")["wide"].sum()
     mpsshim.enable("narrow_float64")
     loaded = safetensors.torch.load_file(path, device="mps")

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import REFUSED, f64, mps, same
+from helpers import f64, fails_without_patch, mps, same
 
 import mpsshim
 
@@ -38,7 +38,7 @@ def test_a_float64_scalar_forward_and_backward(name, mode):
         assert (result.device.type, scalar.grad.dtype, scalar.grad.is_cpu) == (device, F64, True)
         return result, x.grad, scalar.grad
 
-    with pytest.raises(REFUSED):
+    with fails_without_patch():
         program("mps")
     mpsshim.enable("narrow_float64")
     with mpsshim.float64(mode):
@@ -66,7 +66,7 @@ def test_a_size_on_mps_moves_no_result(name, mode):
 
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 def test_bincount_with_integer_weights(mode):
-    with pytest.raises(TypeError, match="float64"):
+    with fails_without_patch(TypeError, match="float64"):
         mps(0, 1, 1).bincount(mps(1, 2, 3))
     mpsshim.enable("narrow_float64")
     with mpsshim.float64(mode):

@@ -1,7 +1,7 @@
 """PyTorch's own OpInfo samples, and reductions of public failure reports."""
 
 import pytest
-from helpers import ROOT, command
+from helpers import ROOT, command, skip_unless_exhaustive
 
 SWEEPS = ROOT / "tests/end_to_end/sweeps"
 pytestmark = pytest.mark.slow
@@ -16,6 +16,13 @@ def test_every_op_matches_the_cpu(dtype, mode):
     last = done.stdout.splitlines()[-1]
     matched, total = map(int, last.split()[0].split("/"))
     assert matched == total > 600
+
+
+@pytest.mark.simulator
+def test_heal_raises_no_false_alarm_on_any_op(request, tmp_path):
+    skip_unless_exhaustive(request)
+    settings = {"MPSSHIM": 1, "MPSSHIM_HEAL": 1, "MPSSHIM_VERIFY_DIR": tmp_path}
+    assert "mpsshim heal" not in command(SWEEPS / "opinfo.py", "float32", **settings).stderr
 
 
 @pytest.mark.installation

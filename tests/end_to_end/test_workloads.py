@@ -4,7 +4,7 @@ import functools
 import json
 
 import pytest
-from helpers import ROOT, TORCH, command, needs, only
+from helpers import ROOT, TORCH, command, needs, only, skip_unless_exhaustive
 
 pytestmark = pytest.mark.slow
 FLOAT64 = "Cannot convert a MPS Tensor to float64"
@@ -73,8 +73,8 @@ def train(wheel_python, tmp_path_factory):
 
 
 def skip_if_long(name, request):
-    if name in LONG and not request.config.getoption("--exhaustive"):
-        pytest.skip("it is long; pass --exhaustive")
+    if name in LONG:
+        skip_unless_exhaustive(request)
 
 
 def assert_like_the_cpu(train, name, **variables):
@@ -127,10 +127,14 @@ def test_with_device_align_and_cuda_on(train, name, request):
 
 
 @each
-def test_verify_raises_no_false_alarm(train, name, tmp_path, request):
-    skip_if_long(name, request)
+@pytest.mark.simulator  # on a Mac an alarm may be true
+@pytest.mark.parametrize("patch", ["heal", "verify"])
+def test_checking_raises_no_false_alarm(train, name, patch, tmp_path, request):
+    if patch == "verify" or name in LONG:  # the two share their comparison
+        skip_unless_exhaustive(request)
     path = tmp_path / "report.json"
-    assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_VERIFY=1, MPSSHIM_REPORT=path)
+    variables = {f"MPSSHIM_{patch.upper()}": 1, "MPSSHIM_VERIFY_DIR": tmp_path}
+    assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_REPORT=path, **variables)
     assert [e for e in json.loads(path.read_text())["events"] if e["kind"] == "finding"] == []
 
 

@@ -177,7 +177,7 @@ def test_a_weight_is_copied_once_and_is_never_stale():
 
 
 def test_numpy():
-    with pytest.raises(TypeError, match="numpy"):
+    with fails_without_patch(TypeError, match="numpy"):
         np.asarray(mps(1.0))
     mpsshim.enable("device_align")
     assert np.asarray(mps(1.0, 2.0)).tolist() == mps(1.0, 2.0).numpy().tolist() == [1, 2]

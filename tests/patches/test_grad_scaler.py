@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import TORCH, counting, same
+from helpers import TORCH, counting, fails_without_patch, same
 
 import mpsshim
 
@@ -25,7 +25,7 @@ def train(device, size=4):
 
 def test_matches_the_cpu():
     if TORCH < 8:
-        with pytest.raises(TypeError, match="Cannot convert a MPS Tensor to float64"):
+        with fails_without_patch(TypeError, match="Cannot convert a MPS Tensor to float64"):
             train("mps")
     mpsshim.enable("grad_scaler")
     (weight, scales), (expected_weight, expected_scales) = train("mps"), train("cpu")

@@ -94,6 +94,14 @@ def test_random_numbers_and_empty_tensors_are_as_without_it():
     assert recorded() == []
 
 
+def test_tensors_without_memory_and_rare_dtypes_pass():
+    mpsshim.enable("heal")
+    x = mps(1.0, -2.0).requires_grad_()
+    (x.sgn() * x).sum().backward()
+    assert x.grad.tolist() == [1, -1]
+    assert x.detach().chalf().cfloat().tolist() == [1, -2]
+
+
 def test_a_random_fill_that_writes_nothing():
     with planted(("uniform_", skips_strided_target)):
         mpsshim.enable("heal")

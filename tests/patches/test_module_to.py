@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from helpers import REFUSED, f64, needs, recorded, same
+from helpers import f64, fails_without_patch, needs, recorded, same
 from torch import nn
 
 import mpsshim
@@ -35,7 +35,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_all_state_moves_and_parameters_keep_their_identity(spelling):
-    with pytest.raises(TypeError, match="float64"):
+    with fails_without_patch(TypeError, match="float64"):
         SPELLINGS[spelling](build())
     mpsshim.enable("module_to")
     model = build()
@@ -60,7 +60,7 @@ def test_all_state_moves_and_parameters_keep_their_identity(spelling):
     ],
 )
 def test_asking_for_float64(convert):
-    with pytest.raises(TypeError, match="float64"):
+    with fails_without_patch(TypeError, match="float64"):
         convert(nn.Linear(2, 1))
     mpsshim.enable("module_to")
     layer = nn.Linear(2, 1)
@@ -80,7 +80,7 @@ def test_back_to_float64_on_the_cpu(back):
 
 
 def test_to_empty_and_lazy_modules():
-    with pytest.raises(REFUSED):
+    with fails_without_patch():
         nn.Linear(2, 3, dtype=torch.float64, device="meta").to_empty(device="mps")
     mpsshim.enable("module_to")
     layer = nn.Linear(2, 3, dtype=torch.float64, device="meta").to_empty(device="mps")
@@ -105,7 +105,7 @@ def test_an_optimizer_made_before_the_move_still_trains():
 def test_lightning():
     import lightning
 
-    with pytest.raises(TypeError, match="float64"):
+    with fails_without_patch(TypeError, match="float64"):
         build(lightning.LightningModule).to("mps")
     mpsshim.enable("module_to")
     model = build(lightning.LightningModule).to("mps")
@@ -116,7 +116,7 @@ def test_lightning():
 def test_a_sparse_buffer_stays_on_the_cpu():
     model = nn.Linear(1, 1)
     model.register_buffer("heads", torch.eye(2).to_sparse())
-    with pytest.raises(NotImplementedError):
+    with fails_without_patch(NotImplementedError):
         copy.deepcopy(model).to("mps")
     mpsshim.enable("module_to")
     model.to("mps")

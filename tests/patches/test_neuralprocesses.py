@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import needs, only, recorded, run, same
+from helpers import fails_without_patch, needs, only, recorded, run, same
 
 import mpsshim
 
@@ -32,7 +32,7 @@ def ill_conditioned(rank):
 def test_the_patch_alone_gives_the_values_of_the_cpu(name, mode, monkeypatch):
     monkeypatch.setenv("MPSSHIM_FLOAT64", mode)
     model = nps.construct_convgnp(likelihood="lowrank", num_basis_functions=4, **SMALL)
-    with pytest.raises(TypeError, match="float64"):
+    with fails_without_patch(TypeError, match="float64"):
         call(name, model, "mps")
     mpsshim.enable("neuralprocesses")
     expected = call(name, model, "cpu")
@@ -48,7 +48,7 @@ def test_the_patch_alone_gives_the_values_of_the_cpu(name, mode, monkeypatch):
 def test_float64_outside_the_objectives_is_left_alone():
     mpsshim.enable("neuralprocesses")
     call("loglik", nps.construct_convgnp(likelihood="het", **SMALL), "mps")
-    with pytest.raises(TypeError, match="float64"):
+    with fails_without_patch(TypeError, match="float64"):
         torch.zeros(1, dtype=torch.float64, device="mps")
     mpsshim.enable("narrow_float64")
     assert torch.zeros(1, dtype=torch.float64, device="mps").dtype is torch.float32

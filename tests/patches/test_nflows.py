@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import recorded, same
+from helpers import fails_without_patch, recorded, same
 
 import mpsshim
 
@@ -20,7 +20,7 @@ def built_there(cls):
 @pytest.mark.parametrize("place", [moved, built_there])
 @pytest.mark.parametrize("cls", CLASSES)
 def test_log_prob_matches_the_cpu(cls, place):
-    with pytest.raises(TypeError, match="float64"):
+    with fails_without_patch(TypeError, match="float64"):
         place(cls)
     mpsshim.enable("nflows")
     x, context = torch.randn(3, 2), torch.randn(3, 4)

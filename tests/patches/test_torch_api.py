@@ -1,13 +1,13 @@
 import pytest
 import torch
-from helpers import TORCH, mps, same
+from helpers import TORCH, fails_without_patch, mps, same
 from torch.utils.data import DataLoader
 
 import mpsshim
 
 
 def test_a_tensors_own_type_name():
-    with pytest.raises(ValueError, match="invalid type"):
+    with fails_without_patch(ValueError, match="invalid type"):
         mps(1, 0).type(mps(0.5).type())
     mpsshim.enable("torch_api")
     for source in (mps(1, 0), torch.tensor([1, 0])):
@@ -17,7 +17,7 @@ def test_a_tensors_own_type_name():
 
 def test_pin_memory():
     if TORCH < 14:
-        with pytest.raises(RuntimeError, match=r"different device|_pin_memory"):
+        with fails_without_patch(RuntimeError, match=r"different device|_pin_memory"):
             torch.ones(2).pin_memory()
     mpsshim.enable("torch_api")
     pinned = torch.ones(2).pin_memory()
@@ -42,7 +42,7 @@ def test_a_cpu_generator_gives_the_cpus_numbers(name):
     def draw(device):
         return DRAWS[name](device, torch.Generator().manual_seed(3))
 
-    with pytest.raises(RuntimeError, match="generator"):
+    with fails_without_patch(RuntimeError, match="generator"):
         draw("mps")
     mpsshim.enable("torch_api")
     assert draw("mps").is_mps and draw("mps").is_leaf
@@ -56,7 +56,7 @@ def test_shuffling_under_a_default_device(generator):
         with torch.device("mps"):
             return sorted(map(int, DataLoader(range(5), shuffle=True, generator=generator)))
 
-    with pytest.raises(RuntimeError, match="generator"):
+    with fails_without_patch(RuntimeError, match="generator"):
         epoch()
     mpsshim.enable("torch_api")
     assert epoch() == [0, 1, 2, 3, 4]
@@ -64,7 +64,7 @@ def test_shuffling_under_a_default_device(generator):
 
 def test_autocast():
     if TORCH < 5:
-        with pytest.raises(RuntimeError, match=r"unsupported (autocast|scalarType)"):
+        with fails_without_patch(RuntimeError, match=r"unsupported (autocast|scalarType)"):
             torch.autocast("mps", enabled=False)
     mpsshim.enable("torch_api")
     with torch.autocast("mps"):

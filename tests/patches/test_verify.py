@@ -164,6 +164,7 @@ def train(steps):
     return model.state_dict(), torch.rand(1), torch.rand(1, device="mps")
 
 
+@pytest.mark.simulator  # a Mac need not repeat a result bit for bit
 def test_results_and_random_streams_are_unchanged():
     expected = train(70)
     mpsshim.enable("verify")
@@ -181,6 +182,7 @@ def test_a_long_run_is_seldom_copied_to_the_cpu():
     assert 0 < used["transfers"] <= 20
 
 
+@pytest.mark.simulator  # a Mac can crash when threads share its GPU
 def test_the_warning_filters_are_never_touched():
     mpsshim.enable("verify")
     filters, before = warnings.filters, list(warnings.filters)

@@ -14,6 +14,7 @@ WORK = """
 
 
 @needs("nflows")
+@pytest.mark.simulator  # a Mac can crash when threads share its GPU
 def test_threads_importing_and_training_at_once():
     code = """
         import concurrent.futures, sys

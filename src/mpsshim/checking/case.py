@@ -8,13 +8,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mpsshim.pytorch import operands
+from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
 
 # A slice of a whole data set is copied without all the memory before it and between its rows.
 _LONGEST_OFFSET = 1024
 _MOST_GAPS = 2**22
+_DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.float64,
+        torch.complex64,
+        torch.complex128,
+    ),
+}
 
 
 class Operand(NamedTuple):
@@ -116,6 +127,14 @@ class Case:
             return operand._replace(memory=(0.1 + 0.8 * values).to(t.dtype))  # in most domains
 
         return self._made(self.op, self.args, self.kwargs, vary) if constant else self
+
+
+def can_hold(value: object) -> bool:
+    """Whether every tensor in a value has values in memory, of a dtype that the CPU can compare."""
+    return all(
+        t.dtype in _DTYPES and operands.has_values(t) and not internals.is_zero_tensor(t)
+        for t in operands.tensors(value)
+    )
 
 
 def unexpanded(t: Tensor) -> Tensor:

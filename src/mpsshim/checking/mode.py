@@ -33,6 +33,7 @@ class Watcher(LightDispatchMode):
         super().__init__()
         self._handlers: dict[int, Handler] = {}
         self._chain: Proceed = _call
+        self._computes: dict[int, bool] = {}  # by id, since an op's hash is computed in Python
         self._thread = _ThreadState()
 
     @classmethod
@@ -75,7 +76,11 @@ class Watcher(LightDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if types or not computes_values(op) or self._thread.is_paused:
+        try:
+            computes = self._computes[id(op)]
+        except KeyError:
+            computes = self._computes[id(op)] = computes_values(op)
+        if types or not computes or self._thread.is_paused:
             return op(*args, **kwargs) if kwargs else op(*args)
         return self._chain(op, args, kwargs or {})
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import OpOverload, schema_of
@@ -92,19 +93,20 @@ class Patterns:
 
 
 def _describe(values: Any, parts: list[object]) -> None:
+    """This runs for every op, so the commonest types come first, and `isinstance` last."""
     for value in values:
         kind = type(value)
         if kind in _PLAIN_TYPES:
             parts.append(value)
+        elif kind is float:
+            parts.append(_float_class(value))
         elif kind is list:
             parts.append(kind)
             _describe(value, parts)
-        elif kind is float:
-            parts.append(_float_class(value))
-        elif isinstance(value, Tensor):
+        elif kind is Tensor or kind is Parameter or isinstance(value, Tensor):
             offset = value.storage_offset()
-            where = (value.is_mps, value.is_conj(), offset and 4 + offset % 4)
-            parts += (value.dtype, value.shape, value.stride(), where)
+            parts += value.dtype, value.shape, value.stride(), value.is_mps, value.is_conj()
+            parts.append(offset and 4 + offset % 4)
         else:
             parts.append(kind)
 
@@ -142,7 +144,7 @@ def _layout_class(t: Tensor) -> tuple[object, ...]:
     return tuple(described)
 
 
-@functools.cache
+@functools.cache  # which also keeps the op alive, so that its id stays its own
 def computes_values(op: OpOverload) -> bool:
     """Whether it brings in data, or does more than allocate or view memory."""
     if not isinstance(op, OpOverload) or op.is_view or torch.Tag.inplace_view in op.tags:

@@ -86,8 +86,8 @@ def _numpy() -> Any:
 
 def is_small(cast: Tensor, limit: int = EXACT_INTEGERS) -> bool:
     """Whether these values are below a limit: by default, where float32 has every whole number."""
-    low, high = torch.aminmax(cast)
-    return low.item() > -limit and high.item() < limit
+    low, high = torch.stack(torch.aminmax(cast)).tolist()  # one wait for the GPU
+    return bool(low > -limit and high < limit)
 
 
 def _damage(wide: Tensor, narrow: Tensor) -> str | None:

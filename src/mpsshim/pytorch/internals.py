@@ -239,6 +239,7 @@ else:
 current_mode = find("dispatch modes", "utils._python_dispatch:_get_current_dispatch_mode")
 count_modes = find("dispatch modes", ":_C._len_torch_dispatch_stack")
 push_mode = find("dispatch modes", ":_C._push_on_torch_dispatch_stack")
+is_zero_tensor = find("dispatch modes", ":Tensor._is_zerotensor")  # zeros that have no memory
 pop_mode = find("dispatch modes", ":_C._pop_torch_dispatch_stack")
 
 

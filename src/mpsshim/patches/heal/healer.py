@@ -8,7 +8,7 @@ import torch
 from mpsshim.base import settings
 from mpsshim.base.stderr import say, warn
 from mpsshim.checking import answers, reproduction, rerun
-from mpsshim.checking.case import Case
+from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.mode import Proceed, hidden
 from mpsshim.checking.patterns import Pattern, Patterns
 from mpsshim.ops import forced_to_cpu
@@ -47,7 +47,7 @@ class Healer:
     def _checked(self, pattern: Pattern, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         current = pattern.remedy or remedies.NONE
         with hidden():
-            if not all(map(operands.has_values, operands.tensors((args, kwargs)))):
+            if not can_hold((args, kwargs)):
                 question = None
             elif question := _ask_cpu(Case.of(op, args, kwargs), pattern):
                 probe = None if pattern.checks else _probe_for(question)

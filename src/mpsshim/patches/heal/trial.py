@@ -7,11 +7,11 @@ from torch import Tensor
 
 from mpsshim.base.exceptions import StrictError
 from mpsshim.checking import answers, comparison, patterns, rerun
-from mpsshim.checking.case import Case, Operand, unexpanded
+from mpsshim.checking.case import Case, Operand, can_hold, unexpanded
 from mpsshim.checking.mode import hidden
 from mpsshim.dtypes import policy
 from mpsshim.patches.heal.remedies import Remedy
-from mpsshim.pytorch import errors, operands
+from mpsshim.pytorch import errors
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 
 
@@ -65,7 +65,7 @@ def for_real(
     with hidden():
         if marked is not None and marked.isnan().any():
             return result, Fault(case, "left its target unwritten")
-        if expected is None or not all(map(operands.has_values, operands.tensors(result))):
+        if expected is None or not can_hold(result):
             return result, None
         found = comparison.find(case, answers.of(case, args, kwargs, result), expected)
     return result, found and Fault(case, f"disagreed with the CPU ({found.how})", found.error)

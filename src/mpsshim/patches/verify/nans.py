@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.checking import patterns, rerun
-from mpsshim.checking.case import Case
+from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.patterns import FROM_DATA
 from mpsshim.patches.verify import findings
 from mpsshim.pytorch import internals, operands
@@ -55,7 +55,7 @@ class NanWatch:
         self, op: OpOverload, args: Args, kwargs: Kwargs, results: list[Tensor], saved: Saved
     ) -> None:
         given = list(operands.tensors((args, kwargs)))
-        if not all(map(operands.has_values, given)):
+        if not can_hold(given):
             return
         on_mps = any(t.is_mps for t in results)
         if not on_mps and any(t.is_mps for t in given):

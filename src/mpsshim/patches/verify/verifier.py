@@ -3,7 +3,7 @@
 from typing import Any
 
 from mpsshim.checking import answers, comparison, rerun
-from mpsshim.checking.case import Case
+from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.mode import Proceed, hidden
 from mpsshim.checking.patterns import Patterns
 from mpsshim.patches.verify import findings
@@ -26,7 +26,7 @@ class Verifier:
         result = proceed(op, args, kwargs)
         with hidden():
             self.nans.check(op, args, kwargs, result, saved)
-            if case is not None and all(map(operands.has_values, operands.tensors(result))):
+            if case is not None and can_hold(result):
                 self._compare(case, args, kwargs, result)
         return result
 
@@ -35,7 +35,7 @@ class Verifier:
         pattern = self._patterns.of(op, args, kwargs)
         if pattern is None or not pattern.count_call() or operands.name_of(op) in self._disagreed:
             return None
-        if not all(map(operands.has_values, operands.tensors((args, kwargs)))):
+        if not can_hold((args, kwargs)):
             return None
         pattern.count_check()
         case = Case.of(op, args, kwargs)
