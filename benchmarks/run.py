@@ -19,11 +19,21 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ON_A_MAC = sys.platform == "darwin"
-RESTARTS, ROUNDS = 5, 12
+RESTARTS, ROUNDS = 3, 12
 ORDER = random.Random(0)
 FALLBACK = {"PYTORCH_ENABLE_MPS_FALLBACK": "1"}
 # glibc would otherwise hand large blocks back and fault them in again, which swamps a copy.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+CONTENDERS = {
+    "by hand": ("by hand", {}),
+    "mpsshim": ("as is", {"MPSSHIM": "1"}),
+    "`exact`": ("as is", {"MPSSHIM": "1", "MPSSHIM_FLOAT64": "exact"}),
+    "`device_align` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_DEVICE_ALIGN": "1"}),
+    "`cuda` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_CUDA": "1"}),
+    "`heal` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_HEAL": "1"}),
+    "`verify` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_VERIFY": "1"}),
+    "Fallback variable": ("as is", FALLBACK),
+}
 
 
 def environment(**variables):
@@ -75,13 +85,13 @@ def start_up():
 
 @contextlib.contextmanager
 def worker(kind, **variables):
-    """Yields a function that times one block of a case in a long-lived process."""
+    """Yields a function that asks a long-lived process about a case."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, HERE / "steps.py", kind]
     with subprocess.Popen(command, env=environment(**KEEP_MEMORY, **variables), **pipes) as process:
 
-        def ask(request):
-            print(json.dumps(request), file=process.stdin, flush=True)
+        def ask(question, case=None):
+            print(json.dumps([question, case]), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
         yield ask
@@ -92,15 +102,7 @@ def steps():
 
     A process's memory layout is worth a percent or two, so all are started afresh several times.
     """
-    contenders = {
-        "by hand": ("by hand", {}),
-        "mpsshim": ("as is", {"MPSSHIM": "1"}),
-        "`exact`": ("as is", {"MPSSHIM": "1", "MPSSHIM_FLOAT64": "exact"}),
-        "`device_align` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_DEVICE_ALIGN": "1"}),
-        "`cuda` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_CUDA": "1"}),
-        "`verify` on": ("as is", {"MPSSHIM": "1", "MPSSHIM_VERIFY": "1"}),
-        "Fallback variable": ("as is", FALLBACK),
-    }
+    contenders = dict(CONTENDERS)
     if importlib.util.find_spec("mpsify"):
         contenders["mpsify"] = ("mpsify", {})
     times = collections.defaultdict(lambda: collections.defaultdict(list))
@@ -109,7 +111,7 @@ def steps():
             workers = {n: stack.enter_context(worker(k, **v)) for n, (k, v) in contenders.items()}
             for case, _ in itertools.product(workers["by hand"]("cases"), range(ROUNDS)):
                 for name in ORDER.sample(list(workers), len(workers)):
-                    times[case][name].append(workers[name](case))
+                    times[case][name].append(workers[name]("seconds", case))
     table("Step", "By hand", *list(contenders)[1:])
     for case, found in times.items():
         base = found["by hand"]
@@ -117,15 +119,29 @@ def steps():
         row(case, f"{statistics.median(base) * 1e6:.0f} µs", *ratios)
     if ON_A_MAC:
         with worker("as is", MPSSHIM="1", OMP_NUM_THREADS=str(os.cpu_count())) as ask:
-            print(
-                f"\nA large step is {ask('large cpu') / ask('large mps'):.1f}x as fast as on the CPU."
-            )
+            gain = ask("seconds", "large cpu") / ask("seconds", "large mps")
+            print(f"\nA large step is {gain:.1f}x as fast as on the CPU.")
 
 
 def _ratio(times, base):
     if None in times:
         return "fails"
     return f"{statistics.median(t / b for t, b in zip(times, base, strict=True)):.3f}x"
+
+
+def waits():
+    if ON_A_MAC:
+        return  # only the simulator counts them
+    names = ("by hand", "Fallback variable", "mpsshim", "`heal` on", "`verify` on")
+    found = collections.defaultdict(list)
+    for kind, variables in map(CONTENDERS.get, names):
+        with worker(kind, **variables) as ask:
+            for case in ask("cases"):
+                if "CPU" not in case:
+                    found[case].append(ask("waits", case))
+    table("Waits, and copies, in a step", *names)
+    for case, counts in found.items():
+        row(case, *("{}, {}".format(*pair) if pair else "fails" for pair in counts))
 
 
 def exact():
@@ -170,7 +186,9 @@ def transfers():
     row("Transfers in all, inputs included", f"{totals[0]}, against {totals[1]}")
 
 
-SECTIONS = {section.__name__: section for section in (start_up, steps, exact, memory, transfers)}
+SECTIONS = {
+    section.__name__: section for section in (start_up, steps, waits, exact, memory, transfers)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SECTIONS):

@@ -1,4 +1,4 @@
-"""A worker of `run.py`: it reads a case from stdin and prints seconds per step."""
+"""A worker of `run.py`: it reads a request from stdin, and prints seconds or counts per step."""
 
 import functools
 import json
@@ -25,12 +25,44 @@ def transformer(width=32):
     return nn.Sequential(nn.Linear(32, width), encoder, nn.Linear(width, 32))
 
 
-def training(build, device, autocast=False, float64=False, shape=(4, 8, 32), by_hand=False):
+def convolutional():
+    """Its BatchNorm gets channels-last input, whose gradient a Mac refuses or gets wrong."""
+    layers = (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    return nn.Sequential(*layers)
+
+
+def squared_error(output, targets, by_hand):
+    return F.mse_loss(output, targets)
+
+
+def probit(output, targets, by_hand):
+    """MPS lacks `log_ndtr`, which other ops can stand in for."""
+    margin = output * targets
+    return -torch.special.log_ndtr(margin.cpu() if by_hand else margin).mean()
+
+
+def spectral(output, targets, by_hand):
+    """MPS lacks `eigvalsh`, which only the CPU can compute."""
+    covariance = (output - targets).flatten(0, 1).cov()
+    return torch.linalg.eigvalsh(covariance.cpu() if by_hand else covariance)[-1]
+
+
+def training(
+    build,
+    device,
+    autocast=False,
+    float64=False,
+    shape=(4, 8, 32),
+    loss_of=squared_error,
+    by_hand=False,
+):
     """A step that moves its batch, as a training loop does."""
     torch.manual_seed(0)
     model, data = build(), np.random.default_rng(0).normal(size=(2, *shape))
     model = (model.double() if float64 and not by_hand else model).to(device)
     x, y = torch.from_numpy(data if float64 else data.astype("float32"))
+    if build is convolutional and not by_hand:
+        x = x.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), 1e-6)
 
     def step():
@@ -40,7 +72,7 @@ def training(build, device, autocast=False, float64=False, shape=(4, 8, 32), by_
             inputs, targets = x.to(device), y.to(device)
         optimizer.zero_grad()
         with torch.autocast(device, enabled=autocast):
-            loss = F.mse_loss(model(inputs), targets)
+            loss = loss_of(model(inputs), targets, by_hand)
         loss.backward()
         optimizer.step()
 
@@ -65,6 +97,9 @@ CASES = {
     "Transformer on the CPU": case(transformer, "cpu"),
     "MLP, float64": case(mlp, "mps", float64=True),
     "Transformer, float64": case(transformer, "mps", float64=True),
+    "CNN, channels last": case(convolutional, "mps", shape=(4, 8, 16, 16)),
+    "MLP, probit loss": case(mlp, "mps", loss_of=probit),
+    "MLP, eigenvalue loss": case(mlp, "mps", loss_of=spectral),
     "Moving 1M float64 values": batch,
 }
 LARGE = {
@@ -75,7 +110,7 @@ LARGE = {
 @functools.cache
 def prepared(name, by_hand):
     step = (CASES | LARGE)[name](by_hand=by_hand)
-    timed(step, 35)
+    timed(step, 10)
     return step, max(2, int(BLOCK_SECONDS / timed(step, 5)))
 
 
@@ -87,13 +122,32 @@ def timed(step, count):
     return (time.perf_counter() - started) / count
 
 
-def measure(name, by_hand):
-    try:
-        step, count = prepared(name, by_hand)
-    except TypeError:  # float64
-        return None
+def seconds(step, count):
     step()  # another process has had the caches
     return timed(step, count)
+
+
+def waits_and_copies(step, count):
+    """The fewest of three steps, since `heal` and `verify` check a call now and then."""
+    import mpsshim_simulator
+
+    found = []
+    for _ in range(3):
+        before = mpsshim_simulator.counts()
+        step()
+        after = mpsshim_simulator.counts()
+        found.append([after[key] - before[key] for key in ("waits", "transfers")])
+    return min(found)
+
+
+def answer(question, name, by_hand):
+    if question == "cases":
+        return list(CASES)
+    try:
+        step, count = prepared(name, by_hand)
+    except (TypeError, RuntimeError):  # MPS refuses it
+        return None
+    return {"seconds": seconds, "waits": waits_and_copies}[question](step, count)
 
 
 if __name__ == "__main__":
@@ -102,6 +156,5 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     if sys.argv[1] == "mpsify":
         import mpsify  # noqa: F401
-    for name in map(json.loads, sys.stdin):
-        answer = list(CASES) if name == "cases" else measure(name, sys.argv[1] == "by hand")
-        print(json.dumps(answer), file=answers, flush=True)
+    for request in map(json.loads, sys.stdin):
+        print(json.dumps(answer(*request, sys.argv[1] == "by hand")), file=answers, flush=True)

@@ -18,8 +18,11 @@ _MOST_SIGNATURES = 100_000
 _SMALL = 8  # up to this, each size and each integer argument is a class of its own
 # How `torch.tensor` and `from_numpy` show their result to a mode.
 FROM_DATA = torch.ops.aten.lift_fresh.default
-# Their results are uninitialised memory, or no tensors.
-_NO_VALUES = ("empty", "new_empty", "resize", "_resize", "set_", "_local_scalar", "record_stream")
+# Their results are uninitialised memory, views that their schemas do not declare, or no tensors.
+_NO_VALUES = (
+    *("empty", "new_empty", "resize", "_resize", "set_", "_local_scalar", "record_stream"),
+    *("_unsafe_view", "unsafe_split"),
+)
 _READS_STORAGE = ("as_strided",)  # outside the tensors that they are given
 _PLAIN = (bool, int, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout)
 _PLAIN_TYPES = frozenset(_PLAIN)

@@ -139,17 +139,21 @@ def _print(findings: Record) -> None:
         print_table("Probes", ("patch", "verdict", "all patches off", "this patch on"), rows)
     else:
         print("No MPS device, so no probes ran. MPSSHIM_SIMULATE=1 provides a simulated one.")
-    if assumptions := findings["assumptions"]:
-        wrong = [a for a in assumptions if not a["holds"]]
-        where = "the simulator itself" if system["simulated"] else "this Mac"
-        print(
-            f"{len(assumptions) - len(wrong)} of the simulator's {len(assumptions)} assumptions hold on {where}."
-        )
-        for a in wrong:
-            print(
-                f"  {a['name']}: assumed to {'fail' if a['assumed_to_fail'] else 'work'}; {a['failure'] or 'works'}"
-            )
+    if findings["assumptions"]:
+        _print_assumptions(findings["assumptions"], system["simulated"])
     for problem in findings["problems"]:
         print(f"PROBLEM: {problem}")
     if not findings["problems"]:
         print("Nothing is broken.")
+
+
+def _print_assumptions(assumptions: list[Record], is_simulated: bool) -> None:
+    where = "the simulator itself" if is_simulated else "this Mac"
+    present = [(a["name"], a["failure"][:110]) for a in assumptions if a["failure"]]
+    print_table(f"Faults of {where}, without mpsshim", ("fault", "what happened"), present)
+    wrong = [a for a in assumptions if not a["holds"]]
+    held = len(assumptions) - len(wrong)
+    print(f"{held} of the simulator's {len(assumptions)} assumptions hold on {where}.")
+    for a in wrong:
+        assumed = "fail" if a["assumed_to_fail"] else "work"
+        print(f"  {a['name']}: assumed to {assumed}; {a['failure'] or 'works'}")
