@@ -19,7 +19,6 @@ def workarounds(rows):
             n.rpartition(".")[2].strip("_") for n in f"{row.ops} {row.functions}".split()
         )
         releases = f"`{row.torch}`" if row.torch else "all"
-        releases += "; only when `on`" if row.only_when_forced else ""
         macos = [
             f"{word} {version[0]}.{version[1]}"
             for word, version in (("from", row.macos_from), ("before", row.macos_below))
@@ -77,17 +76,17 @@ with the nearest valid one.
 
 It also widens float8 to float16, and before macOS 14 bfloat16 to float32. Forward-mode derivatives of
 `linear` and `max_pool2d`, and second derivatives of `max_pool2d`, take torch's generic formulas.
-Integer `linear` waits for `on` because covering it would put a wrapper on every `linear` call.
 
 ## `kernel_bugs`
 
 {workarounds(kernel_bugs.ROWS)}
 
-Calls that every step makes (`linear`, `layer_norm`, attention, matrix products, losses and copies) are
-wrapped in Python, at about a microsecond each, and the other ops are intercepted in the dispatcher. A
-TorchScript call that is given an MPS tensor gets both kinds of remedy, except those for copies. Direct
-calls of `torch.ops.aten`, and the products inside `einsum`, get only the second kind. No remedy that
-runs on the device waits for the GPU, except that a non-blocking copy becomes a blocking one.
+Calls that every step makes (`linear`, `layer_norm`, attention, matrix products, losses and copies)
+are wrapped in Python, and the other ops are intercepted in the dispatcher. A TorchScript call that
+is given an MPS tensor gets both kinds of remedy, except those for copies. Direct calls of
+`torch.ops.aten`, as in an exported program, `torch._foreach_copy_` and the products inside `einsum`
+get only the second kind. No remedy that runs on the device waits for the GPU, except that a non-
+blocking copy becomes a blocking one.
 
 The last affected release is inferred from the date of each fix, and the first from the first report.
 That the gamma functions cause the NaNs seen in Pyro and cell2location, and `softplus` those in spline

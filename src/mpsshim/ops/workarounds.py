@@ -51,7 +51,6 @@ class Workaround:
     A function that is called all the time gets a `screen`: a very cheap test that takes the
     function's own arguments. Only if that passes, and the operands are on MPS, is `when` asked; the
     `Call` then names the op of the function's name. Rows with one screen share one wrapper.
-    A row that is `only_when_forced` costs too much for the default: it needs its patch to be `on`.
     """
 
     fault: str
@@ -61,7 +60,6 @@ class Workaround:
     when: Callable[[Call], bool] | None = None
     remedy: Callable[[Call], Any] | None = None
     torch: str = ""
-    only_when_forced: bool = False
     macos_from: tuple[int, int] | None = None
     macos_below: tuple[int, int] | None = None
     screen: Callable[..., bool] | None = None
@@ -85,8 +83,7 @@ class Workaround:
             return not is_capped and macos_at_least(version)
 
         return (
-            not self.only_when_forced
-            and torch_is(self.torch)
+            torch_is(self.torch)
             and (self.macos_from is None or reaches(self.macos_from))
             and (self.macos_below is None or not reaches(self.macos_below))
         )
