@@ -38,13 +38,32 @@ BUILT_IN = (
         "ops whose MPS kernel refuses some inputs run",
         errors=f"{mps_errors.REFUSED_INPUT}|{mps_errors.UNSUPPORTED_DTYPE}",
     ),
-    _patch("kernel_bugs", "ops known to give wrong values without an error give the right ones"),
+    _patch(
+        "kernel_bugs",
+        "ops known to give wrong values, or to abort, give the right ones",
+        errors=mps_errors.KERNEL_BUG,
+    ),
     _patch(
         "torch_api",
         "corners of torch's Python API that assume CPU or CUDA work on MPS",
         errors=mps_errors.TORCH_API,
     ),
     _patch("torch_float64", "VonMises and WeightedRandomSampler get the float64 that they rely on"),
+    _patch(
+        "sparse",
+        "sparse and nested tensors that MPS cannot hold work there, kept on the CPU",
+        errors=r"from the '(Sparse|SparseCsr|NestedTensor)MPS' backend|Unsupported device type for sparse",
+    ),
+    _patch(
+        "processes",
+        "MPS tensors pass to and from worker processes, as copies",
+        errors=r"_share_(filename|fd)_: only available on CPU",
+    ),
+    _patch(
+        "distributed",
+        "torch.distributed works on MPS tensors, through gloo and the CPU",
+        errors=r"No backend type associated with device type mps|The operator 'c10d::",
+    ),
     _patch("grad_scaler", "GradScaler works on MPS", versions="<2.8"),
     _library(
         "nflows",

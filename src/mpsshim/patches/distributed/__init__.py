@@ -1,0 +1,7 @@
+"""The `distributed` patch."""
+
+from mpsshim.patching.edits import Edits
+
+
+def apply(edits: Edits) -> None:
+    pass

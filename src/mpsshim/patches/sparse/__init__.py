@@ -1,0 +1,7 @@
+"""The `sparse` patch."""
+
+from mpsshim.patching.edits import Edits
+
+
+def apply(edits: Edits) -> None:
+    pass
