@@ -34,6 +34,9 @@ Part = Literal[
     "exact float64 in torch.func",
     "exact float64 in torch.compile",
     "reusing downloads of leaves",
+    "sparse tensors",
+    "worker processes",
+    "distributed",
 ]
 Place = tuple[Any, str]  # an owner, and the name under which it holds a function to be wrapped
 
