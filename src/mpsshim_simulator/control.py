@@ -153,8 +153,7 @@ def _install(macos: Version) -> None:
     device.sim_first_abort.restype = ctypes.c_char_p
     advice = _missing_op_advice(release, torch.version.git_version)
     device.sim_start(*release, *macos, fallback, advice.encode())
-    # A composite on the CPU, but a Mac has a kernel for it, with a fault.
-    for op, kind in {"constant_pad_nd": "compute", **ops.kernels(release)}.items():
+    for op, kind in ops.kernels(release).items():
         device.sim_kernel(op.encode(), kind.encode())
     _device, _macos = device, macos
     for index, row in enumerate(FAULTS):

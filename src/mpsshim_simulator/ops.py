@@ -23,7 +23,13 @@ _METADATA = {
 # Listed as composite, but a macOS build branches into Metal code inside them.
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
 # These have no CPU kernel of their own, but get an MPS one in releases whose table lists it.
-_COMPOSITE_ON_CPU = {"linear", "max_pool2d", "linalg_lu_factor", "linalg_lu_factor.out"}
+_COMPOSITE_ON_CPU = {
+    "constant_pad_nd",
+    "linear",
+    "max_pool2d",
+    "linalg_lu_factor",
+    "linalg_lu_factor.out",
+}
 # Composites that call a DispatchStub, which has no slot for MPS in a Linux build.
 _USE_DISPATCH_STUB = ("ldexp.Tensor", "ldexp_", "ldexp.out")
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd

@@ -9,7 +9,7 @@ import torch
 from mpsshim.base import versions
 from mpsshim.checking import answers, patterns
 from mpsshim.dtypes.hosted import op_table, placement
-from mpsshim.ops import decompositions, forced_to_cpu, workarounds
+from mpsshim.ops import decompositions, forced, workarounds
 from mpsshim.patches import BUILT_IN, device_align, missing_ops
 from mpsshim.patches.cuda import namespace
 from mpsshim.patches.device_align import repair
@@ -33,7 +33,7 @@ ROWS = [
 WHOLE_NAMES = {
     "our decompositions": decompositions._OURS,
     "torch's decompositions": decompositions._FROM_TORCH,
-    "needed by the CPU fallback": forced_to_cpu._NEEDED_BY_THE_FALLBACK,
+    "needed by the CPU fallback": forced._NEEDED_BY_THE_FALLBACK,
     "promoting ops": promotion.OF_SEVERAL_TENSORS | promotion._LIKE_POINTWISE,
     "no single answer": answers._NO_SINGLE_ANSWER,
     "never aligned": device_align._NEVER_ALIGNED,

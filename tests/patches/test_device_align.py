@@ -111,6 +111,17 @@ def test_a_kernel_that_checks_no_devices_never_sees_two(name):
     same(SOLVES[name](lambda t: t.to("mps")), SOLVES[name](lambda t: t))
 
 
+def test_nor_does_it_under_a_mode_or_for_a_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    mpsshim.enable("device_align")
+    solve = SOLVES["triangular"]
+    same(solve(lambda t: t.to("mps").as_subclass(Tagged)), solve(lambda t: t))
+    with torch.device("cpu"):
+        same(solve(lambda t: t.to("mps")), solve(lambda t: t))
+
+
 def test_mixtures_that_torch_allows_are_left_alone():
     mpsshim.enable("device_align")
     x = ramp(2, 2).to("mps")

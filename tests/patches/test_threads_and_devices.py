@@ -27,12 +27,11 @@ def test_a_solver_refuses_two_devices_instead_of_crashing(solve, devices):
     if solve is torch.linalg.solve and kernels.is_missing("aten::_linalg_solve_ex"):
         pytest.skip("this torch has no such kernel")
     a, b = (torch.eye(2, device=device) for device in devices)
-    with simulator.surviving_aborts():
-        with pytest.raises(simulator.SimulatedAbort):
-            solve(a, b)
-        mpsshim.enable("kernel_bugs")
-        with pytest.raises(RuntimeError, match="same device"):
-            solve(a, b)
+    with pytest.raises(simulator.SimulatedAbort), simulator.surviving_aborts():
+        solve(a, b)
+    mpsshim.enable("kernel_bugs")
+    with pytest.raises(RuntimeError, match="same device"), simulator.surviving_aborts():
+        solve(a, b)
 
 
 @pytest.fixture

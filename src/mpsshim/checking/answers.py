@@ -19,7 +19,7 @@ Form = Callable[..., list[Tensor]]  # called as form(named_arguments, *results),
 
 _NO_SINGLE_ANSWER = {
     *("linalg_eig", "linalg_eigvals", "_linalg_eigvals", "geqrf", "linalg_ldl_factor_ex"),
-    *("linalg_ldl_factor", "put", "put_"),
+    *("linalg_ldl_factor",),
 }
 _forms: dict[str, Form] = {}
 
@@ -144,7 +144,7 @@ def _lu_factor(named: Kwargs, factors: Tensor, pivots: Tensor, *info: Tensor) ->
     return _lu(named, *torch.lu_unpack(factors, pivots))
 
 
-@_form_of("index_put _index_put_impl scatter index_copy")
+@_form_of("index_put _index_put_impl scatter index_copy put")
 def _where_written_once(named: Kwargs, result: Tensor) -> list[Tensor]:
     """Of several values for one place, any may be the last."""
     if named.get("accumulate") or "reduce" in named or "value" in named:
@@ -152,6 +152,8 @@ def _where_written_once(named: Kwargs, result: Tensor) -> list[Tensor]:
     writes = torch.zeros_like(result, dtype=torch.int64)
     if "indices" in named:
         torch.ops.aten.index_put_(writes, named["indices"], writes.new_ones(()), True)
+    elif "dim" not in named:
+        writes.put_(named["index"], writes.new_ones(named["index"].shape), accumulate=True)
     elif "src" in named:
         writes.scatter_add_(named["dim"], named["index"], writes.new_ones(named["index"].shape))
     else:

@@ -5,7 +5,7 @@ import threading
 
 from mpsshim.checking import higher_order, rerun
 from mpsshim.checking.mode import Handler, Watcher
-from mpsshim.ops import forced_to_cpu
+from mpsshim.ops import forced
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.shared_edits import shared
 from mpsshim.pytorch import internals
@@ -18,9 +18,7 @@ def watch(edits: Edits, handler: Handler) -> None:
     _enter(edits)
     edits.on_undo(functools.partial(_watcher.set_handler, edits.rank, None))
     _watcher.set_handler(edits.rank, handler)
-    forced_to_cpu.install(
-        edits
-    )  # the settings that a finding gives must work with this patch alone
+    forced.install(edits)  # the settings that a finding gives must work with this patch alone
 
 
 @shared

@@ -4,14 +4,13 @@ import collections
 import dataclasses
 import functools
 import pkgutil
-import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import has_torch_function
 
-from mpsshim.base import mps_errors, versions
+from mpsshim.base import versions
 from mpsshim.ops import cpu_fallback
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -46,8 +45,8 @@ class Workaround:
     """One known fault, and what to do about it.
 
     `ops` are intercepted in the dispatcher. `functions` (paths under `torch`) are wrapped in Python,
-    which is cheaper but misses backward. With no `when`, an op always gets the remedy, and a
-    function gets it once MPS has refused the call. With no `remedy`, the call runs on the CPU.
+    which is cheaper but misses backward. With no `when`, an op always gets the remedy. With no
+    `remedy`, the call runs on the CPU.
     A function that is called all the time gets a `screen`: a very cheap test that takes the
     function's own arguments. Only if that passes, and the operands are on MPS, is `when` asked; the
     `Call` then names the op of the function's name. Rows with one screen share one wrapper.
@@ -110,8 +109,7 @@ def install(edits: Edits, rows: Iterable[Workaround]) -> list[Screen]:
             if row.screen:
                 screened[path, row.screen].append(row)
             else:
-                wrapper = _check_before_call if row.when else _retry_on_refusal
-                _wrap(edits, path, functools.partial(wrapper, row, edits.name))
+                _wrap(edits, path, functools.partial(_check_before_call, row, edits.name))
     screens = []
     for (path, test), sharing in screened.items() if internals.has("Python kernels") else ():
         op = f"aten::{path.rpartition('.')[2].strip('_')}"
@@ -201,17 +199,6 @@ def _check_before_call(
 ) -> Any:
     call = Call(function, function, args, kwargs)
     return _remedy(row, patch, call) if row.when and row.when(call) else function(*args, **kwargs)
-
-
-def _retry_on_refusal(
-    row: Workaround, patch: str, function: Function, /, *args: Any, **kwargs: Any
-) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except RuntimeError as error:
-        if not re.search(mps_errors.REFUSED_INPUT, str(error)):
-            raise
-    return _remedy(row, patch, Call(function, function, args, kwargs))
 
 
 def _remedy(row: Workaround, patch: str, call: Call) -> Any:

@@ -114,6 +114,7 @@ BUILT_IN = (
         "heal",
         "checks each new kind of call against the CPU, and repairs one that is wrong or refused",
         default="off",
+        errors=mps_errors.REFUSED_INPUT,
     ),
     _patch(
         "verify",

@@ -14,7 +14,7 @@ import torch
 
 from mpsshim.base import versions
 from mpsshim.base.exceptions import StrictError
-from mpsshim.ops import cpu_fallback, decompositions, forced_to_cpu
+from mpsshim.ops import cpu_fallback, decompositions, forced
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import errors, internals, kernels, operands, quirks
@@ -67,7 +67,7 @@ def apply(edits: Edits) -> None:
         if versions.torch_is(releases):
             kernels.intercept(edits, f"aten::{name}", _run, above_autograd=True)
     internals.optional(edits, "other packages' ops", others.watch)
-    forced_to_cpu.install(edits)
+    forced.install(edits)
 
 
 def probe() -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from mpsshim.dtypes import policy
 from mpsshim.patches.device_align import copies, naming, rule
@@ -29,8 +30,11 @@ def is_mixed(values: Any, scalars: bool = False) -> bool:
 
 def has_cpu_operand_beside_mps(function: Function, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call mixes MPS with a CPU tensor that is no scalar, and does not belong there."""
+    found = tuple(operands.tensors((args, kwargs) if kwargs else args))
+    if has_torch_function(found):  # the call is seen again when that handler makes it
+        return False
     on_mps, on_cpu = False, []
-    for t in operands.tensors((args, kwargs) if kwargs else args):
+    for t in found:
         if t.is_mps:
             on_mps = True
         elif t.is_cpu:

@@ -11,7 +11,7 @@ from mpsshim.checking import answers, reproduction, rerun
 from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.mode import Proceed, hidden
 from mpsshim.checking.patterns import Pattern, Patterns
-from mpsshim.ops import forced_to_cpu
+from mpsshim.ops import forced
 from mpsshim.patches.heal import remedies, trial
 from mpsshim.patches.heal.remedies import PATCH, Remedy
 from mpsshim.patches.heal.trial import Fault, Question
@@ -89,7 +89,7 @@ class Healer:
         outcome = f"it now {remedy.words}" if remedy else "no remedy helped, so it stays wrong"
         if is_late:
             outcome += ", but earlier calls may have been wrong"
-        if remedy and forced_to_cpu.can_force(fault.case.name):
+        if remedy and forced.can_force(fault.case.name):
             advice = op_settings.advice(remedy.variable, name, "make the repair permanent")
         else:
             advice = "keep MPSSHIM_HEAL=1" if remedy else "run this program on the CPU"

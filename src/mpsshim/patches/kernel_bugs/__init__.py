@@ -12,18 +12,19 @@ from mpsshim.patches.kernel_bugs import (
     axes,
     copies,
     linear,
+    mixed_devices,
     norms,
     products,
     strides,
+    threads,
     torchscript,
     values,
 )
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals
 
-_CALLS = tuple(
-    row for job in (strides, norms, linear, attention, products, axes, values) for row in job.ROWS
-)
+_JOBS = (mixed_devices, strides, norms, linear, attention, products, axes, values)
+_CALLS = tuple(row for job in _JOBS for row in job.ROWS)
 ROWS = (*_CALLS, *copies.ROWS)
 
 
@@ -31,6 +32,7 @@ def apply(edits: Edits) -> None:
     screens = workarounds.install(edits, _CALLS)
     internals.optional(edits, "TorchScript", lambda inner: torchscript.install(inner, screens))
     internals.optional(edits, "conversions", copies.install)
+    threads.install(edits)
 
 
 def probe() -> None:
