@@ -45,11 +45,11 @@ def test_forked_workers_report_through_the_parent(tmp_path):
         def work():
             torch.ones(1, dtype=torch.float64).to("mps")
 
-        work()
         workers = [multiprocessing.get_context("fork").Process(target=work) for _ in range(2)]
         for step in ("start", "join"):
             for worker in workers:
                 getattr(worker, step)()
+        work()  # only now: a child that is forked afterwards cannot use MPS
         print(*[event.count for event in mpsshim.report().events])
     """
     done = command(script(tmp_path / "forks.py", code))

@@ -1,0 +1,129 @@
+"""Copy MPS tensors in the thread that sends them, at the moment of the call.
+
+Queues, pools and executors pickle later, in a thread of their own. By then the program may have
+written to the tensor, and may be using the GPU, which two threads must not do at once.
+"""
+
+import functools
+import gc
+import pickle
+import types
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.dtypes.hosted import support
+from mpsshim.patches.processes import forks, pickling
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+
+# What these refer to is not pickled with them.
+_NOT_SEARCHED = (Tensor, type, types.ModuleType, types.FunctionType, types.FrameType)
+
+
+class _Pickled:
+    """An object that has been pickled already. It is unpickled as that object."""
+
+    def __init__(self, obj: object) -> None:
+        self.error: Exception | None = None
+        try:
+            self._data = bytes(ForkingPickler.dumps(obj))
+        except Exception as error:
+            self.error = error
+
+    def __reduce__(self) -> Any:
+        if self.error is not None:
+            raise self.error  # where a pool or an executor looks out for it
+        return pickle.loads, (self._data,)
+
+
+class _Failure:
+    """Raises an error in the process that unpickles it."""
+
+    def __init__(self, error: Exception) -> None:
+        self._message = f"a DataLoader worker could not send a batch: {error}"
+
+    def __reduce__(self) -> Any:
+        return _fail, (self._message,)
+
+
+def install(edits: Edits) -> None:
+    def cover_queues(module: types.ModuleType) -> None:
+        for queue in (module.Queue, module.JoinableQueue):
+            edits.wrap(queue, "put", _put)
+
+    def cover_pools(module: types.ModuleType) -> None:
+        for name in ("apply_async", "map_async", "starmap_async", "imap", "imap_unordered"):
+            wrapper: Function = _apply if name == "apply_async" else _map
+            edits.wrap(module.Pool, name, functools.partial(_in_processes, module, wrapper))
+
+    def cover_executors(module: types.ModuleType) -> None:
+        edits.wrap(module.ProcessPoolExecutor, "submit", _submit)
+
+    edits.when_imported("multiprocessing.queues", cover_queues)
+    edits.when_imported("multiprocessing.pool", cover_pools)
+    edits.when_imported("concurrent.futures.process", cover_executors)
+
+
+def _holds_mps_tensor(obj: object) -> bool:
+    """Follow references as the garbage collector does. Pickling, to find out, has side effects."""
+    if not (forks.device_exists() or support.is_in_use()):
+        return False
+    level, seen = [obj], set[int]()
+    while level:
+        if any(issubclass(type(x), Tensor) and pickling.is_on_mps(x) for x in level):  # type: ignore[arg-type]
+            return True
+        holders = {id(x): x for x in level if not issubclass(type(x), _NOT_SEARCHED)}
+        new = [x for key, x in holders.items() if key not in seen]
+        seen.update(holders)
+        level = list(filter(gc.is_tracked, gc.get_referents(*new)))
+    return False
+
+
+def _copied(obj: object) -> object:
+    return _Pickled(obj) if _holds_mps_tensor(obj) else obj
+
+
+def _put(put: Function, queue: Any, /, obj: object, *args: Any, **kwargs: Any) -> Any:
+    obj = _copied(obj)
+    if type(obj) is _Pickled and obj.error is not None:
+        if torch.utils.data.get_worker_info() is None:
+            raise obj.error
+        obj = _Failure(obj.error)  # the loader would only say that its worker has died
+    return put(queue, obj, *args, **kwargs)
+
+
+def _fail(message: str) -> None:
+    raise RuntimeError(message)
+
+
+def _in_processes(
+    pools: Any, wrapper: Function, method: Function, pool: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(pool, pools.ThreadPool):  # it pickles nothing
+        return method(pool, *args, **kwargs)
+    return wrapper(functools.partial(method, pool), *args, **kwargs)
+
+
+def _apply(
+    apply: Function, /, func: Any, args: Any = (), kwds: Any = None, *rest: Any, **options: Any
+) -> Any:
+    kwds = {} if kwds is None else kwds
+    if callable(func) and _holds_mps_tensor((func, args, kwds)):
+        func, args, kwds = _Pickled(functools.partial(func, *args, **kwds)), (), {}
+    return apply(func, args, kwds, *rest, **options)
+
+
+def _map(method: Function, /, func: Any, iterable: Any, *rest: Any, **options: Any) -> Any:
+    """Any other iterable may be endless or lazy, and is left for the pool to read."""
+    if isinstance(iterable, (list, tuple, Tensor)) and _holds_mps_tensor(iterable):
+        iterable = list(map(_copied, iterable))
+    return method(_copied(func), iterable, *rest, **options)
+
+
+def _submit(submit: Function, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if callable(fn) and _holds_mps_tensor((fn, args, kwargs)):
+        return submit(executor, _Pickled(functools.partial(fn, *args, **kwargs)))
+    return submit(executor, fn, *args, **kwargs)

@@ -1,0 +1,74 @@
+"""Warn a program that counts on writes that other processes see, which MPS memory cannot give.
+
+torch itself raises in some releases, and in others does nothing and says that the tensor is shared.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpsshim.dtypes.hosted.tensor import Hosted
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import internals
+from mpsshim.recording import callsites
+
+_WARNING = (
+    "mpsshim: share_memory_() cannot share an MPS tensor. Other processes get copies, and do not "
+    "see each other's writes, so Hogwild training would train separate weights. Keep what must be "
+    "shared on the CPU, or send it again after each change."
+)
+
+_shared_parameters: dict[str, None] = {}  # has an entry once a CPU parameter has been shared
+
+
+def install(edits: Edits) -> None:
+    edits.on_undo(_shared_parameters.clear)
+    edits.wrap(Tensor, "share_memory_", functools.partial(_share_tensor, edits))
+    edits.wrap(torch.UntypedStorage, "share_memory_", functools.partial(_share_storage, edits))
+
+
+def note_sent_parameter() -> None:
+    """Warn if it may have been shared on the CPU, as in `model.share_memory().to("mps")`."""
+    if _shared_parameters:
+        _warn()
+
+
+def _share_tensor(edits: Edits, share: Function, t: Tensor, /) -> Any:
+    with internals.without_torch_function():
+        on_mps = isinstance(t, Hosted) or t.is_mps
+    if on_mps:
+        _decline(edits)
+        return t
+    if isinstance(t, nn.Parameter):
+        _shared_parameters[edits.name] = None
+    return share(t)
+
+
+def _share_storage(
+    edits: Edits, share: Function, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any
+) -> Any:
+    if storage.device.type != "mps":
+        return share(storage, *args, **kwargs)
+    _decline(edits)
+    return storage
+
+
+def _decline(edits: Edits) -> None:
+    advice = "keep what processes must share on the CPU"
+    edits.record("workaround", "share_memory_() shared nothing", advice=advice)
+    _warn()
+
+
+def _warn() -> None:
+    """Warn at the program's own line, and so by default once for a whole model."""
+    nearest, user = callsites.frames()
+    if (frame := user or nearest) is None:
+        return warnings.warn(_WARNING, stacklevel=1)
+    names, file = frame.f_globals, frame.f_code.co_filename
+    shown = names.setdefault("__warningregistry__", {})
+    module = names.get("__name__", file)
+    warnings.warn_explicit(_WARNING, UserWarning, file, frame.f_lineno, module, shown)

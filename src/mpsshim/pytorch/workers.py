@@ -1,0 +1,62 @@
+"""The private torch names that work with other processes needs, looked up as in `internals.py`."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch import internals, kernels
+from mpsshim.pytorch.internals import Key, Part, find, place
+
+PART: Part = "worker processes"
+
+_is_in_bad_fork = find(PART, "mps:_is_in_bad_fork")
+state_of = find(PART, "_utils:_get_obj_state")
+_set_attributes = find(PART, "_utils:_set_obj_state")
+NEW_SHARED_STORAGE = place(PART, ":UntypedStorage._new_shared")
+PIN_BATCH = place(PART, "utils.data._utils.pin_memory:pin_memory")
+
+# MPS has kernels for these, but they touch neither the GPU nor a tensor's values.
+_METADATA_OPS = frozenset(
+    f"aten::{name}"
+    for name in ("as_strided", "view", "_reshape_alias", "unfold", "is_set_to", "is_pinned")
+)
+
+
+def availability_was_asked() -> bool:
+    """Whether `is_available()`, which creates the Metal device, ran here or before a fork.
+
+    torch's flag for a bad fork does not settle it. `manual_seed` arms that flag too, although it
+    creates no device, and making a tensor does not arm it.
+    """
+    cache_info = getattr(torch.backends.mps.is_available, "cache_info", None)
+    if cache_info is not None and cache_info().currsize:
+        return True
+    was_seeded = getattr(torch.mps, "_default_mps_generator", None) is not None
+    return bool(_is_in_bad_fork()) and not was_seeded
+
+
+def set_state(t: Tensor, state: Any) -> None:
+    """Give a tensor what `state_of` took from another, as torch's own unpickling does."""
+    if type(t).__setstate__ is Tensor.__setstate__:
+        _set_attributes(t, state)
+    else:
+        t.__setstate__(state)
+
+
+def replace_every_kernel(edits: Edits, error: Callable[[], Exception]) -> None:
+    """Have each op that would use the GPU raise `error()` instead."""
+
+    def kernel(*args: Any, **kwargs: Any) -> NoReturn:
+        raise error()
+
+    libraries: dict[str, Any] = {}
+    with kernels._override_warning_hidden():
+        for name in set(internals.ops_with_kernel("MPS")) - _METADATA_OPS:
+            namespace = name.partition("::")[0]
+            if namespace not in libraries:
+                libraries[namespace] = internals.new_library("IMPL", namespace, "")
+                edits.on_undo(libraries[namespace].reset)
+            libraries[namespace].impl(name, Key.MPS, kernel)
