@@ -150,6 +150,12 @@ def exact():
         row(*cells)
 
 
+def sparse():
+    table('A sparse minibatch, against `.to_dense().to("mps")`', "Measured")
+    for cells in python(HERE / "sparse.py", MPSSHIM="1", **KEEP_MEMORY).items():
+        row(*cells)
+
+
 def memory():
     table("Memory", "Measured")
     for layers in (8, 80):
@@ -187,7 +193,8 @@ def transfers():
 
 
 SECTIONS = {
-    section.__name__: section for section in (start_up, steps, waits, exact, memory, transfers)
+    section.__name__: section
+    for section in (start_up, steps, waits, exact, sparse, memory, transfers)
 }
 
 if __name__ == "__main__":

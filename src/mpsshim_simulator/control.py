@@ -155,6 +155,8 @@ def _install(macos: Version) -> None:
     device.sim_start(*release, *macos, fallback, advice.encode())
     for op, kind in ops.kernels(release).items():
         device.sim_kernel(op.encode(), kind.encode())
+    for op, computes in ops.sparse_kernels().items():
+        device.sim_sparse_kernel(op.encode(), computes)
     _device, _macos = device, macos
     for index, row in enumerate(FAULTS):
         for op in row.ops.split():

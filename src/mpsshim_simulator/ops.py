@@ -1,5 +1,6 @@
 """Which ops have an MPS kernel, read from the table that the installed torch ships."""
 
+import functools
 import re
 from typing import Literal
 
@@ -19,6 +20,21 @@ _METADATA = {
     *("view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "resize_"),
     *("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"),
     "is_set_to",
+}
+_SPARSE_METADATA = {
+    *("_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors", "_coalesced_"),
+    *(
+        "indices",
+        "values",
+        "_indices",
+        "_values",
+        "_nnz",
+        "sparse_dim",
+        "dense_dim",
+        "is_coalesced",
+    ),
+    *("empty.memory_format", "empty_like", "clone", "copy_", "copy_sparse_to_sparse_", "zero_"),
+    *("sparse_resize_", "sparse_resize_and_clear_", "zeros.out"),
 }
 # Listed as composite, but a macOS build branches into Metal code inside them.
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
@@ -51,7 +67,7 @@ def kernels(torch_version: Version) -> dict[str, KernelKind]:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     runnable = (
         op
-        for op in _ops_listed_for_mps() - _NATIVE
+        for op in _ops_listed_for("MPS") - _NATIVE
         if op in _COMPOSITE_ON_CPU or has_kernel(f"aten::{op}", "CPU")
     )
     return {
@@ -63,13 +79,24 @@ def kernels(torch_version: Version) -> dict[str, KernelKind]:
     }
 
 
-def _ops_listed_for_mps() -> set[str]:
-    """The ops that `native_functions.yaml` gives an MPS kernel, directly or by delegation."""
-    table = TORCH_FOLDER.parent / "torchgen/packaged/ATen/native/native_functions.yaml"
-    entries = {e.partition("(")[0]: e for e in table.read_text("utf-8").split("\n- func: ")[1:]}
-    mps = re.compile(r"^ +(\w+, )*MPS(, \w+)*:", re.MULTILINE)
+def sparse_kernels() -> dict[str, bool]:
+    """Each op that a Mac can run on COO tensors, and whether it computes anything."""
+    return {op: op not in _SPARSE_METADATA for op in _ops_listed_for("SparseMPS")}
+
+
+def _ops_listed_for(key: str) -> set[str]:
+    """The ops that `native_functions.yaml` gives a kernel for a key, directly or by delegation."""
+    listed = re.compile(rf"^ +(\w+, )*{key}(, \w+)*:", re.MULTILINE)
+    direct = {op for op, entry in _table().items() if key in entry and listed.search(entry)}
+    if key != "MPS":  # only dense kernels are structured
+        return direct
     delegate = re.compile(r"structured_delegate: (\S+)")
-    direct = {op for op, entry in entries.items() if "MPS" in entry and mps.search(entry)}
     return direct | {
-        op for op, entry in entries.items() if (to := delegate.search(entry)) and to[1] in direct
+        op for op, entry in _table().items() if (to := delegate.search(entry)) and to[1] in direct
     }
+
+
+@functools.cache
+def _table() -> dict[str, str]:
+    path = TORCH_FOLDER.parent / "torchgen/packaged/ATen/native/native_functions.yaml"
+    return {e.partition("(")[0]: e for e in path.read_text("utf-8").split("\n- func: ")[1:]}

@@ -8,6 +8,7 @@ from helpers import ROOT, TORCH, command, needs, only, skip_unless_exhaustive
 
 pytestmark = pytest.mark.slow
 FLOAT64 = "Cannot convert a MPS Tensor to float64"
+SPARSE = "Could not run 'new_compressed_tensor'"
 # For each: its library, the error without the shim, the patches that suffice, and how far each
 # figure may be from the CPU's. A Mac draws other random numbers than the CPU does.
 WORKLOADS = {
@@ -45,10 +46,20 @@ WORKLOADS = {
         {"first": 1e-4, "last": 1e-2, "rmse": 1e-3, "noise": 1e-4},
     ),
     "lightning": ("lightning", FLOAT64, "narrow_float64", {"first": 1e-4, "mse": 5e-3, "r2": 1e-2}),
+    "scvi_sparse": ("scvi", SPARSE, None, {"last": 1.5, "separation": 0.03}),
+    "geometric": ("torch_geometric", SPARSE, "sparse", {"last": 1e-4, "accuracy": 0.01}),
     "torchdiffeq": ("torchdiffeq", FLOAT64, "narrow_float64", {"last": 1e-4, "matrix_error": 1e-3}),
 }
 OTHER_MODE = {"nflows": "exact", "deepsensor": "narrow"}
-LONG = ("cell2location", "deepsensor", "sbi_npe", "sbi_vi", "torchdiffeq")
+LONG = (
+    "cell2location",
+    "deepsensor",
+    "geometric",
+    "scvi_sparse",
+    "sbi_npe",
+    "sbi_vi",
+    "torchdiffeq",
+)
 each = pytest.mark.parametrize(
     "name",
     [

@@ -115,7 +115,7 @@ def test_lightning():
 @pytest.mark.simulator
 def test_a_sparse_buffer_stays_on_the_cpu():
     model = nn.Linear(1, 1)
-    model.register_buffer("heads", torch.eye(2).to_sparse())
+    model.register_buffer("heads", torch.eye(2).to_sparse_csr())
     with fails_without_patch(NotImplementedError):
         copy.deepcopy(model).to("mps")
     mpsshim.enable("module_to")

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpsshim.base import settings, versions
 from mpsshim.base.exceptions import PrecisionWarning, StrictError
 from mpsshim.patching import warning_frames
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import plain_to, without_dispatch_modes, without_torch_function
 from mpsshim.pytorch.operands import has_values
 from mpsshim.recording import callsites
@@ -25,6 +25,8 @@ _warned: set[object] = set()  # the calls that have been warned of
 
 def checked_cast(t: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
     """`t.to(dtype)`, with a PrecisionWarning if values are damaged."""
+    if t.dtype in AT_RISK and t.layout is not torch.strided and type(t) is Tensor:
+        checked_cast(operands.stored_values(t), dtype, name)
     if t.dtype not in AT_RISK or not has_values(t) or internals.is_tracing():
         return plain_to(t, dtype)
     if internals.is_observed() or t.requires_grad or type(t) is not Tensor:

@@ -98,7 +98,7 @@ def promote(function: Function, args: Args, kwargs: Kwargs, request: Request) ->
 def record(request: Request, got: Tensor) -> None:
     """Count a tensor that has another dtype than was asked for."""
     kind, what = _description(request.dtype, got.dtype)
-    count = got.numel()
+    count = operands.stored_count(got)
     size = count * request.dtype.itemsize if type(count) is int else 0  # symbolic, while compiling
     events.record(request.patch, kind, what, nbytes=size, origin=request.origin, name=request.name)
     if request.named and kind == "narrowed":

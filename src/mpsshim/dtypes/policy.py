@@ -14,7 +14,7 @@ from torch import Tensor
 from mpsshim.base import mps_errors, settings
 from mpsshim.dtypes import modes, narrowing
 from mpsshim.dtypes.damage import checked_cast
-from mpsshim.dtypes.hosted import hosting, support, symbolic
+from mpsshim.dtypes.hosted import hosting, layouts, support, symbolic
 from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
 from mpsshim.dtypes.request import DOUBLES, Request
 from mpsshim.patching.edits import Edits
@@ -99,6 +99,8 @@ def convert(
         return None
     target = (device or t.device).type
     asked = request(dtype or t.dtype, dtype is not None if named is None else named, patch, name)
+    if target == "mps" and layouts.must_be_hosted(t):
+        return _host_for_layout(t, dtype or t.dtype, asked)
     if asked is None:
         if target == "mps" and t.requires_grad and request(t.dtype, False, patch):
             cast = plain_to(t, dtype)  # in one step, backward would widen on the GPU
@@ -114,6 +116,13 @@ def move(t: Tensor, device: torch.device, patch: str, name: str | None = None) -
     """`t.to(device)`, for a patch that moves a tensor of any dtype."""
     moved = convert(t, device, None, patch=patch, name=name)
     return plain_to(t, device) if moved is None else moved
+
+
+def move_sparse(t: Tensor, patch: str, keep: bool) -> Tensor:
+    """`t.to("mps")` for a new sparse tensor. With `keep`, float64 stays exact in any mode."""
+    if keep and t.dtype in DOUBLES:
+        return hosting.to_mps(t, Request(t.dtype, False, patch))
+    return move(t, operands.MPS, _claimant(t.dtype) or patch)
 
 
 def call(function: Function, args: Args, kwargs: Kwargs, asked: Request) -> Any:
@@ -192,6 +201,19 @@ def _claimant(dtype: torch.dtype) -> str | None:
         return None
     exact_only, patch = min(zip(claims.values(), claims, strict=True))
     return None if exact_only and not modes.is_exact() else patch
+
+
+def _host_for_layout(t: Tensor, dtype: torch.dtype, asked: Request | None) -> Tensor:
+    layouts.note_hosting()
+    support.ensure()
+    if asked is None:
+        return hosting.copy_of(t, dtype)
+    if policy_for(asked) is not narrowing:
+        return hosting.to_mps(t, asked)
+    instead = narrowing.stand_in(dtype)
+    result = hosting.copy_of(checked_cast(t, instead, asked.name), instead)
+    narrowing.record(asked, result)
+    return result
 
 
 def _to_cpu(t: Tensor, asked: Request, **options: Any) -> Tensor:

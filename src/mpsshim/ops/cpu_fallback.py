@@ -9,6 +9,7 @@ from torch import Tensor
 from mpsshim.base import settings
 from mpsshim.base.exceptions import StrictError
 from mpsshim.dtypes import policy
+from mpsshim.dtypes.hosted import layouts
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import mapping, operands
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
@@ -28,7 +29,7 @@ def on_cpu(
     def download(t: Tensor) -> Tensor:
         if not t.is_mps:
             return t
-        if id(t) in outputs:
+        if id(t) in outputs and not t.is_sparse:
             return torch.empty_like(t, device=CPU)
         downloaded.append(t)
         return t.cpu()
@@ -41,7 +42,7 @@ def on_cpu(
         return result
 
     def upload(t: Tensor) -> Tensor:
-        has_no_mps_form = t.layout is not torch.strided or t.is_quantized or t.is_nested
+        has_no_mps_form = t.is_quantized or not layouts.mps_can_hold(t)
         return t if has_no_mps_form else policy.move(t, MPS, patch)
 
     result = mapping.call_on_copies(

@@ -52,7 +52,8 @@ BUILT_IN = (
     _patch(
         "sparse",
         "sparse and nested tensors that MPS cannot hold work there, kept on the CPU",
-        errors=r"from the '(Sparse|SparseCsr|NestedTensor)MPS' backend|Unsupported device type for sparse",
+        errors=r"from the '(Sparse|SparseCsr|NestedTensor)MPS' backend|'new_compressed_tensor' from the 'mps"
+        r"|storage_device\.is_cpu",
     ),
     _patch(
         "processes",

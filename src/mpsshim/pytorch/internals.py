@@ -34,7 +34,6 @@ Part = Literal[
     "exact float64 in torch.func",
     "exact float64 in torch.compile",
     "reusing downloads of leaves",
-    "sparse tensors",
     "worker processes",
     "distributed",
 ]

@@ -18,6 +18,9 @@ Parameter = tuple[int, str]  # a position and a name
 
 MPS = torch.device("mps", 0)
 CPU = torch.device("cpu")
+_SPARSE_LAYOUTS = frozenset(
+    getattr(torch, f"sparse_{n}") for n in ("coo", "csr", "csc", "bsr", "bsc")
+)
 # Written although no schema says so.
 _SIDE_OUTPUTS = ("running_mean", "running_var", "noise")
 _IN_PLACE_OPERATORS = {
@@ -63,8 +66,19 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
 
 def nbytes(value: Any) -> int:
     """The size of the tensors in a value. One whose size is symbolic, as while compiling, has none."""
-    sizes = (t.numel() * t.element_size() for t in tensors(value))
+    sizes = (stored_count(t) * t.element_size() for t in tensors(value))
     return sum(size for size in sizes if isinstance(size, int))
+
+
+def stored_count(t: Tensor) -> int:
+    """How many values a tensor holds in memory, which for a sparse one are those that are not zero."""
+    return (stored_values(t) if t.layout in _SPARSE_LAYOUTS else t).numel()
+
+
+def stored_values(t: Tensor) -> Tensor:
+    """The values in a sparse tensor's memory, with no history."""
+    with internals.without_torch_function():
+        return t.detach()._values() if t.is_sparse else t.detach().values()
 
 
 def has_values(t: Tensor) -> bool:
@@ -157,6 +171,8 @@ def side_outputs(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]
 
 def write(target: Tensor, value: Tensor) -> Tensor:
     """Store a result in an in-place or `out=` tensor."""
+    if target.is_sparse and target.is_mps:  # `copy_` resizes it
+        return target.copy_(value.to(target.device))
     if target.shape != value.shape:
         target.resize_(value.shape)
     return target.copy_(value)

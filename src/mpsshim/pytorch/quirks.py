@@ -3,9 +3,12 @@
 The version ranges of faulty kernels stand in their rows, in `kernel_limits` and `kernel_bugs`.
 """
 
+import functools
+
 import torch
 
 from mpsshim.base import versions
+from mpsshim.pytorch import internals
 
 
 def autocast_supports_mps() -> bool:
@@ -18,6 +21,14 @@ def mps_has_bfloat16() -> bool:
 
 def autocast_supports_bfloat16() -> bool:
     return versions.torch_is(">=2.6") and mps_has_bfloat16()
+
+
+@functools.cache
+def mps_has_coo() -> bool:
+    """Whether sparse COO tensors can be on MPS. Older releases cannot even name their dispatch key."""
+    if not (versions.torch_is(">=2.9") and internals.has("Python kernels")):
+        return False
+    return "aten::_sparse_coo_tensor_with_dims" in internals.ops_with_kernel("SparseMPS")
 
 
 def pinning_is_broken() -> bool:

@@ -1,4 +1,4 @@
-"""Count the ops that ran in true float64 on the CPU, and sum them up for the report.
+"""Count the ops that ran on hosted tensors, and sum up those in true float64 for the report.
 
 There can be millions, so each is counted by its nearest line alone, without a lock. The user's
 line is the one from which that line was first reached.
@@ -14,6 +14,12 @@ PATCH = "float64"  # in the report; the mode is a setting rather than a patch
 RAN_ON_CPU = "float64 ran on the CPU"
 DOWNLOADED = "copied to the CPU for float64 work"
 UPLOADED = "copied to the GPU after float64 work"
+_SPARSE = "sparse"
+_FOR_SPARSE = {
+    RAN_ON_CPU: "sparse or nested work ran on the CPU",
+    DOWNLOADED: "copied to the CPU for sparse work",
+    UPLOADED: "copied to the GPU after sparse work",
+}
 CHOSE_EXACT = "chose exact float64"
 GPU_IDLE = "nearly all the work was float64, which runs on the CPU, so the GPU gave nothing"
 _NEARLY_ALL = 20  # times the GPU's work
@@ -26,6 +32,7 @@ _lines: dict[int, dict[int, Event] | None] = {}  # each one's events by offset; 
 _codes: list[CodeType] = []
 _choosers: set[str] = set()
 _device_bytes = 0
+_hosted: set[str] = set()  # what the program has had hosted: float64, sparse tensors, or both
 
 
 def count_op(nbytes: int) -> None:
@@ -45,9 +52,24 @@ def count_op(nbytes: int) -> None:
                 events.update_mirror(event)
             return
         else:
-            by_offset[frame.f_lasti] = events.record(PATCH, "cpu", RAN_ON_CPU, nbytes=nbytes)
+            by_offset[frame.f_lasti] = record("cpu", RAN_ON_CPU, nbytes)
             return
-    events.record(PATCH, "cpu", RAN_ON_CPU, nbytes=nbytes)
+    record("cpu", RAN_ON_CPU, nbytes)
+
+
+def record(kind: events.Kind, what: str, nbytes: int) -> Event:
+    """An op does not say why its operands are hosted, so it counts as float64 if any tensor is."""
+    if _hosted == {_SPARSE}:
+        return events.record(_SPARSE, kind, _FOR_SPARSE[what], nbytes=nbytes)
+    return events.record(PATCH, kind, what, nbytes=nbytes)
+
+
+def note_sparse() -> None:
+    _hosted.add(_SPARSE)
+
+
+def note_float64() -> None:
+    _hosted.add(PATCH)
 
 
 def _first_sight(code: CodeType) -> dict[int, Event] | None:
@@ -126,6 +148,7 @@ def _start_afresh() -> None:
     global _device_bytes
     _lines.clear()
     _choosers.clear()
+    _hosted.clear()
     _device_bytes = 0
 
 

@@ -54,6 +54,14 @@ extern "C" void sim_kernel(const char* op, const char* kind_name) {
                                                   : CppFunction::makeFromBoxedFunction<&compute>());
 }
 
+// Gives an op a kernel for COO tensors. One that needs no arithmetic is the CPU's own, as it is on a Mac.
+extern "C" void sim_sparse_kernel(const char* op, bool computes) {
+  using torch::CppFunction;
+  static auto* lib = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::SparseMPS, __FILE__, __LINE__);
+  lib->impl(strdup(op), computes ? CppFunction::makeFromBoxedFunction<&compute>()
+                                 : CppFunction::makeFromBoxedFunction<&sparse_metadata_only>());
+}
+
 // Attaches row `index` of faults/ to an op. It does nothing until `sim_switch` turns the row on.
 extern "C" void sim_fault(int index, const char* op, const char* condition, const char* effect, const char* message) {
   if (std::string_view(effect) == "late_read") async_copy_switch = &fault_switches[index];

@@ -3,6 +3,7 @@
 
 #include <ATen/native/CPUFallback.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "async_copies.h"
@@ -16,6 +17,12 @@ namespace {
 
 void count_blocking_copies(int64_t n) { transfers += n, waits += n; }
 
+// The known faults are those of the dense kernels.
+bool has_sparse_operand(const Call& call) {
+  return std::any_of(call.args.begin(), call.args.end(),
+                     [](const c10::IValue& v) { return v.isTensor() && v.toTensor().is_sparse(); });
+}
+
 // Runs the CPU kernel on the operands' own memory: as an MPS kernel would behave, or as the CPU fallback.
 void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) {
   const auto& schema = op.schema();
@@ -24,7 +31,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
   if (!as_fallback) scope.emplace();  // a Mac's fallback runs CPU code in the caller's state too
   async_copies.finish();
   const Call call{schema, Args(stack->data() + base, n)};
-  const auto fault = as_fallback ? "" : fault_of(call);
+  const auto fault = as_fallback || has_sparse_operand(call) ? "" : fault_of(call);
   if (!as_fallback && must_wait(op, call)) ++waits;
   HostViews views;
   c10::SmallVector<std::pair<Tensor, Tensor>, 2> written;  // device, host
@@ -64,6 +71,10 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
   views.adopt_resized_storages();
   for (auto& [device, host] : written) {
     if (fault == "no_write") continue;
+    if (device.is_sparse()) {
+      assign_coo(device, host, [&](const Tensor& part) { return views.to_device(part); });
+      continue;
+    }
     if (host.storage().data() != device.storage().data())
       device.unsafeGetTensorImpl()->set_storage_keep_dtype(views.to_device(host).storage());
     if (host.sizes() != device.sizes() || host.strides() != device.strides())
@@ -92,6 +103,9 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
 
 void compute(const c10::OperatorHandle& op, Stack* stack) { run_on_host(op, stack, false); }
 void metadata_only(const c10::OperatorHandle& op, Stack* stack) { op.redispatchBoxed(kCpuKeys, stack); }
+void sparse_metadata_only(const c10::OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::SparseCPU), stack);
+}
 
 // Runs a convolution. A Mac sends one whose samples need 64-bit indices to the "overrideable" ops,
 // which have no kernel.

@@ -4,6 +4,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "memory.h"
+#include "sparse.h"
 
 namespace {
 
@@ -36,6 +37,7 @@ class HostViews {
 
  public:
   Tensor to_host(const Tensor& t) {
+    if (t.is_sparse()) return coo_on(at::kCPU, t, [&](const Tensor& part) { return to_host(part); });
     for (auto& [device, host] : pairs_)
       if (device.is_alias_of(t.storage())) return with_storage(t, host, kCpuKeys);
     c10::DataPtr borrowed(const_cast<void*>(t.storage().data()), c10::Device(at::kCPU));
@@ -45,6 +47,7 @@ class HostViews {
   }
 
   Tensor to_device(const Tensor& t) {
+    if (t.layout() != at::kStrided) return coo_on(kMps, t, [&](const Tensor& part) { return to_device(part); });
     for (auto& [device, host] : pairs_)
       if (host.is_alias_of(t.storage())) return with_storage(t, device, kMpsKeys);
     auto* owner = new c10::Storage(t.storage());

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.dtypes import policy
-from mpsshim.dtypes.hosted import saving, support
+from mpsshim.dtypes.hosted import layouts, saving, support
 from mpsshim.dtypes.hosted.tensor import host
 from mpsshim.dtypes.request import Request
 from mpsshim.patching.edits import Edits
@@ -55,9 +55,14 @@ def _rebuild_with_dtype(rebuild: Function, /, storage: Any, *rest: Any) -> Any:
 def _rebuild_with_state(rebuild: Function, /, *args: Any) -> Any:
     """A tensor that was hosted is hosted again, whatever the mode is now."""
     result = rebuild(*args)
-    if saving.was_hosted(result) and torch.float64 in policy.CLAIMED and policy.can_host():
-        support.ensure()
-        host(result)
+    if not (saving.was_hosted(result) and policy.can_host()):
+        return result
+    if layouts.must_be_hosted(result):
+        layouts.note_hosting()
+    elif torch.float64 not in policy.CLAIMED:
+        return result
+    support.ensure()
+    host(result)
     return result
 
 

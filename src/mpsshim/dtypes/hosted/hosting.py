@@ -1,15 +1,16 @@
-"""What the policy asks of `exact`: keep float64, on the CPU. It may be called in any state."""
+"""What the policy asks of hosting: keep a tensor on the CPU. It may be called in any state."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import op_table, placement, work
-from mpsshim.dtypes.hosted.tensor import Hosted
+from mpsshim.dtypes.hosted import op_table, placement, transfers, work
+from mpsshim.dtypes.hosted.tensor import Hosted, host, set_data
 from mpsshim.dtypes.request import Request
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, signatures
+from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 from mpsshim.pytorch.subclasses import without_subclasses
 from mpsshim.recording.float64_work import count_op
@@ -22,6 +23,27 @@ def to_mps(t: Tensor, request: Request, **options: Any) -> Tensor:
         result = op_table.convert(t, MPS, request.dtype, **options)
         count_op(operands.nbytes(result))
     return result
+
+
+def copy_of(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """A new hosted tensor with the values and the layout of a CPU tensor."""
+    with without_subclasses():
+        result = host(plain_to(t, CPU, dtype, copy=True))
+        count_op(operands.nbytes(result))
+    return result
+
+
+def host_in_place(leaf: Tensor) -> None:
+    """Move a leaf on the device, with its gradient, to the CPU. It keeps its identity."""
+    with without_subclasses():
+        gradient, leaf.grad = leaf.grad, None
+        set_data(leaf, host(transfers.download(leaf.detach())))
+        leaf.grad = None if gradient is None else transfers.download(gradient)
+
+
+def call_on_cpu(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    with without_subclasses():
+        return placement.run_on_cpu(function, args, kwargs)
 
 
 def call(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
@@ -41,8 +63,7 @@ def call(function: Function, args: Args, kwargs: Kwargs, request: Request) -> An
 def promote(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
     """Make a call whose operands promote to float64, although none on MPS is float64."""
     work.note_chooser()
-    with without_subclasses():
-        return placement.run_on_cpu(function, args, kwargs)
+    return call_on_cpu(function, args, kwargs)
 
 
 def from_hosted_data(function: Function, data: Hosted, args: Args, kwargs: Kwargs) -> Any:

@@ -122,11 +122,19 @@ def _beside(target: Tensor, source: Tensor) -> Tensor:
 # Functions whose results follow one operand each
 
 
-@implements("view_as", "expand_as", "reshape_as", "view")
+@implements("view_as", "expand_as", "reshape_as", "view", "detach", "_values")
 def _like_the_first(function: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Only the other operand's shape is read. A view as another dtype stays with its memory."""
+    """At most another operand's shape is read, and the result stays with the first one's memory."""
     result = proxies.original(function)(t, *args, **kwargs)
     return host(result) if isinstance(t, Hosted) else result
+
+
+@implements("zeros_like")
+def _zeros_like(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """An optimizer's state stays beside a hosted parameter, such as a sparse embedding table."""
+    if args and isinstance(args[0], torch.nn.Parameter) and kwargs.keys() <= {"memory_format"}:
+        return host(proxies.original(function)(*args, **kwargs))
+    return placement.run(function, args, kwargs)
 
 
 @implements("broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d")

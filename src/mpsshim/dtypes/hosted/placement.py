@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mpsshim.dtypes import narrowing
 from mpsshim.dtypes.damage import checked_cast
-from mpsshim.dtypes.hosted import transfers, work
+from mpsshim.dtypes.hosted import layouts, transfers, work
 from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import DOUBLES, double_of
 from mpsshim.patching import proxies
@@ -47,6 +47,10 @@ def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
         return run_on_cpu(function, args, kwargs, hosts_result=False)
     if not on_device:
         return run_on_cpu(function, args, kwargs)
+    if any(t.layout is not torch.strided or t.is_nested for t in found if not t.is_mps):
+        return run_on_cpu(
+            function, args, kwargs, widen=any(t.dtype in DOUBLES and t.dim() for t in found)
+        )
     written = operands.targets(function, args, kwargs)
     if _belongs_on_device(name, found, on_device, written):
         return _run_on_device(function, args, kwargs, name)
@@ -92,16 +96,15 @@ def settle(t: Tensor) -> Tensor:
     """Give a new CPU result its place. Masks and indices stay hosted, so that they cost no wait."""
     if not t.is_cpu or isinstance(t, Hosted):
         return t
-    is_dense = t.layout is torch.strided and not t.is_nested
-    is_narrow = is_inexact(t) and t.dtype not in DOUBLES and is_dense and t.element_size() > 1
-    if is_narrow and not _is_view_of_hosted(t):
+    is_narrow = is_inexact(t) and t.dtype not in DOUBLES and t.element_size() > 1
+    if is_narrow and layouts.mps_can_hold(t) and not _is_view_of_hosted(t):
         is_leaf = t.requires_grad and t.is_leaf
         return transfers.upload(t.detach()).requires_grad_() if is_leaf else _upload(t)
     return host(t)
 
 
 def _is_view_of_hosted(t: Tensor) -> bool:
-    """As a slice of `x.view(torch.float32)` is, which must stay with its memory."""
+    """A view, such as a sparse tensor's values, must stay with its memory."""
     return isinstance(internals.base_of(t), Hosted)
 
 

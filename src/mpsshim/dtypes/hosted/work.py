@@ -5,13 +5,12 @@ from torch import Tensor
 
 from mpsshim.dtypes import modes
 from mpsshim.pytorch import operands
-from mpsshim.recording import events, float64_work
-from mpsshim.recording.float64_work import PATCH
+from mpsshim.recording import float64_work
 
 
 def count_crossing(t: Tensor, to_cpu: bool) -> None:
     what = float64_work.DOWNLOADED if to_cpu else float64_work.UPLOADED
-    events.record(PATCH, "moved", what, nbytes=operands.nbytes(t))
+    float64_work.record("moved", what, operands.nbytes(t))
     if to_cpu:
         count_device_round()
 
@@ -22,6 +21,7 @@ def count_device_round() -> None:
 
 
 def note_chooser() -> None:
-    """Say in the report which patch chose `exact`, if one did."""
+    """Note that float64 is hosted, and say in the report which patch chose that, if one did."""
+    float64_work.note_float64()
     if patch := modes.chooser():
         float64_work.note_chooser(patch)

@@ -1,0 +1,33 @@
+"""Which layouts this torch cannot put on MPS. The `sparse` patch has those tensors hosted."""
+
+import torch
+from torch import Tensor
+
+from mpsshim.base import settings
+from mpsshim.base.exceptions import StrictError
+from mpsshim.pytorch import quirks
+from mpsshim.recording import callsites, float64_work
+
+hosted_by: dict[str, None] = {}  # has an entry while the patch is applied
+
+
+def mps_has(layout: torch.layout | None) -> bool:
+    """A jagged tensor is a Python subclass round dense ones."""
+    is_dense = layout in (None, torch.strided, torch.jagged)
+    return is_dense or (layout is torch.sparse_coo and quirks.mps_has_coo())
+
+
+def mps_can_hold(t: Tensor) -> bool:
+    return t.layout is torch.jagged if t.is_nested else mps_has(t.layout)
+
+
+def must_be_hosted(t: Tensor) -> bool:
+    return bool(hosted_by) and not mps_can_hold(t)
+
+
+def note_hosting() -> None:
+    """Call this before a tensor is hosted for its layout."""
+    if settings.strict("cpu"):
+        file, line = callsites.locate()[0]
+        raise StrictError(f"MPSSHIM_STRICT=cpu: the sparse tensor at {file}:{line} needs the CPU")
+    float64_work.note_sparse()
