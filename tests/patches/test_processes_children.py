@@ -54,7 +54,7 @@ SPAWNED = """
 """
 
 FORKED = """
-    import concurrent.futures, multiprocessing, pytest, torch
+    import concurrent.futures, multiprocessing, threading, pytest, torch
     from torch.utils.data import DataLoader
 
     fork = multiprocessing.get_context("fork")
@@ -89,6 +89,26 @@ FORKED = """
             with pytest.raises(RuntimeError, match="non-leaf"):
                 executor.submit(identity, x.requires_grad_() * 2).result(300)
 
+    def results_are_uploaded_by_whoever_asks():
+        from mpsshim.patches.processes import cargo
+        threads, unpack = [], cargo.unpack
+        with fork.Pool(1) as pool, concurrent.futures.ProcessPoolExecutor(1, fork) as executor:
+            executor.submit(int).result()
+            cargo.unpack = lambda blocks: threads.append(threading.get_ident()) or unpack(blocks)
+            lstm, x = torch.nn.LSTM(2, 2).to("mps"), torch.ones(1, 2, device="mps")
+            copies = [
+                pool.apply(identity, (lstm,)),
+                *pool.map(identity, [lstm]),
+                *pool.imap_unordered(identity, [lstm]),
+                *executor.map(identity, [lstm]),
+            ]
+            assert threads == [threading.get_ident()] * 4
+            pool.apply_async(identity, (lstm,), callback=copies.append).wait()
+            assert [type(copy.bias_hh_l0) for copy in copies] == [torch.nn.Parameter] * 5
+            for model in (lstm, *copies):
+                model(x)[0].sum().backward()
+                assert model.bias_hh_l0.grad.equal(lstm.bias_hh_l0.grad)
+
     def inherited():
         for op in (x.cpu, x.sum, x.zero_, x[0].item, lambda: x + x, torch.mps.synchronize,
                    lambda: torch.ones(1).to("mps"), lambda: fork.Queue().put(x)):
@@ -104,6 +124,7 @@ FORKED = """
     after(torch.backends.mps.is_available)
     after(use)
     in_child(executor_copies_at_submit)
+    in_child(results_are_uploaded_by_whoever_asks)
 
     x = torch.ones(2, device="mps")
     in_child(inherited)

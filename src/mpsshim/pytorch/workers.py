@@ -1,5 +1,6 @@
 """The private torch names that work with other processes needs, looked up as in `internals.py`."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ PART: Part = "worker processes"
 _is_in_bad_fork = find(PART, "mps:_is_in_bad_fork")
 state_of = find(PART, "_utils:_get_obj_state")
 _set_attributes = find(PART, "_utils:_set_obj_state")
+_swap_contents = find(PART, ":_C._swap_tensor_impl")
 NEW_SHARED_STORAGE = place(PART, ":UntypedStorage._new_shared")
 PIN_BATCH = place(PART, "utils.data._utils.pin_memory:pin_memory")
 
@@ -26,16 +28,31 @@ _METADATA_OPS = frozenset(
 
 
 def availability_was_asked() -> bool:
-    """Whether `is_available()`, which creates the Metal device, ran here or before a fork.
+    """Whether `is_available()` or its kin, which create the Metal device, ran here or before a fork.
 
     torch's flag for a bad fork does not settle it. `manual_seed` arms that flag too, although it
     creates no device, and making a tensor does not arm it.
     """
-    cache_info = getattr(torch.backends.mps.is_available, "cache_info", None)
-    if cache_info is not None and cache_info().currsize:
-        return True
+    for name in ("is_available", "is_macos_or_newer", "is_macos13_or_newer"):
+        cache_info = getattr(vars(torch.backends.mps).get(name), "cache_info", None)
+        if cache_info is not None and cache_info().currsize:
+            return True
     was_seeded = getattr(torch.mps, "_default_mps_generator", None) is not None
     return bool(_is_in_bad_fork()) and not was_seeded
+
+
+def is_collecting_results() -> bool:
+    """Whether this is the thread in which a process pool or an executor unpickles results."""
+    thread = threading.current_thread()
+    code = getattr(thread, "_target", None) or type(thread)
+    return getattr(code, "__qualname__", "") in ("Pool._handle_results", "_ExecutorManagerThread")
+
+
+def become(t: Tensor, other: Tensor) -> None:
+    """Give `t` the contents, class and attributes of a new tensor, which is left unusable."""
+    _swap_contents(t, other)
+    t.__class__ = type(other)
+    vars(t).update(vars(other))
 
 
 def set_state(t: Tensor, state: Any) -> None:

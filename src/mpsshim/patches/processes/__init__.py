@@ -8,7 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import torch
 
-from mpsshim.patches.processes import forks, loaders, pickling, senders, shared_memory
+from mpsshim.patches.processes import forks, loaders, pickling, receivers, senders, shared_memory
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals, workers
 
@@ -18,6 +18,7 @@ def apply(edits: Edits) -> None:
     pickling.install(edits)
     shared_memory.install(edits)
     senders.install(edits)
+    receivers.install(edits)
     loaders.install(edits)
     internals.optional(edits, "Python kernels", forks.install)
 

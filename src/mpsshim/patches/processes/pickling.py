@@ -5,8 +5,10 @@ and the pickle is put into an envelope with their memory. A pickle with none is 
 """
 
 import contextvars
+import functools
 import io
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,7 +19,7 @@ from torch.utils.hooks import warn_if_has_hooks
 
 from mpsshim.dtypes.hosted import support
 from mpsshim.dtypes.hosted.tensor import Hosted, host, plain_leaf
-from mpsshim.patches.processes import cargo, forks, shared_memory
+from mpsshim.patches.processes import cargo, forks, receivers, shared_memory
 from mpsshim.patches.processes.forks import Unusable
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -25,7 +27,11 @@ from mpsshim.pytorch import internals, workers
 from mpsshim.pytorch.operands import CPU, MPS
 from mpsshim.recording import events
 
-_arrived: contextvars.ContextVar[dict[int, Tensor]] = contextvars.ContextVar("arrived")
+_ORDINARY = (Tensor, nn.Parameter)
+# Gives the tensors of the message that is being unpickled, and uploads them at the first call.
+_arrived: contextvars.ContextVar[Callable[[], dict[int, Tensor]]] = contextvars.ContextVar(
+    "arrived"
+)
 
 
 def install(edits: Edits) -> None:
@@ -77,7 +83,7 @@ class _Envelope:
 
 
 def _open(blocks: list[cargo.Block], contents: bytes) -> Any:
-    token = _arrived.set(cargo.unpack(blocks))
+    token = _arrived.set(functools.cache(functools.partial(cargo.unpack, blocks)))
     try:
         return pickle.loads(contents)
     finally:
@@ -85,6 +91,8 @@ def _open(blocks: list[cargo.Block], contents: bytes) -> Any:
 
 
 def _reduce(pickler: Any, obj: Any) -> Any:
+    if type(obj) is receivers.Awaited:
+        receivers.upload()
     if type(obj) is torch.UntypedStorage and obj.device.type == "mps":
         return _storage_of, (cargo.as_bytes(obj),)
     if not (issubclass(type(obj), Tensor) and is_on_mps(obj)):
@@ -99,7 +107,7 @@ def _reduce(pickler: Any, obj: Any) -> Any:
 def _reduce_tensor(t: Tensor, items: list[cargo.Item], reducers: dict[type, Any]) -> Any:
     is_hosted = isinstance(t, Hosted)
     kind = t.plain_class if isinstance(t, (Hosted, Unusable)) else type(t)
-    is_ordinary = kind in (Tensor, nn.Parameter)
+    is_ordinary = kind in _ORDINARY
     if not is_ordinary and (kind in reducers or _pickles_itself(kind)):
         if isinstance(t, Hosted) and kind.__reduce_ex__ is not nn.Parameter.__reduce_ex__:
             return _from_file, (_as_file(plain_leaf(t)), None, t.requires_grad, True)
@@ -146,7 +154,12 @@ def _from_file(
 
 
 def _from_slot(slot: int, kind: type[Tensor], requires_grad: bool, is_hosted: bool) -> Tensor:
-    return _as_sent(_arrived.get()[slot], kind, requires_grad, is_hosted)
+    unpacked = _arrived.get()
+
+    def make() -> Tensor:
+        return _as_sent(unpacked()[slot], kind, requires_grad, is_hosted)
+
+    return receivers.now_or_later(make) if kind in _ORDINARY else make()
 
 
 def _as_sent(t: Any, kind: type[Tensor], requires_grad: bool, is_hosted: bool) -> Tensor:
