@@ -31,6 +31,10 @@ class OwnRecipe(torch.Tensor):
         return super().__reduce_ex__(protocol)
 
 
+class Slotted(torch.Tensor):
+    __slots__ = ("unit",)
+
+
 class Weight(nn.Parameter):
     pass
 
@@ -129,6 +133,21 @@ def test_subclasses_arrive_as_on_the_cpu(dtype, kind):
     original.detach().zero_()
     assert isinstance(got, type(expected)) and got.requires_grad == expected.requires_grad
     assert (got.device.type, got.dtype, got.unit, got.tolist()) == ("mps", dtype, "m", [1, 2])
+
+
+def test_a_subclass_with_slots(patch):
+    t = mps(1.0).as_subclass(Slotted)
+    t.unit = "m"
+    got = sent(t)
+    assert (type(got), got.unit, got.is_mps, got.item()) == (Slotted, "m", True, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_a_lazy_module_keeps_its_device_and_dtype(dtype):
+    layer = sent(nn.LazyBatchNorm1d(device="mps", dtype=dtype))
+    layer(torch.ones(2, 3, device="mps", dtype=dtype))
+    for t in (layer.weight, layer.running_mean):
+        assert (t.device.type, t.dtype, t.shape) == ("mps", dtype, (3,))
 
 
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype)")

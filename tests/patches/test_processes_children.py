@@ -38,6 +38,8 @@ SPAWNED = """
             assert result.get(300) == [2.0] and "copies" in str(caught[0].message)
             assert described(torch.cat(doubled.get(300))) == ("mps", x.dtype, [0, 2, 4, 6])
             assert [t.item() for t in pool.map(double, x)] == [2, 4, 6, 8]
+            assert not [w for w in caught if "two threads" in str(w.message)]
+            assert "<unknown>:0" not in [event.site for event in mpsshim.report().events]
 
         mpsshim.enable("narrow_float64")
         with mpsshim.float64("exact"):
@@ -142,7 +144,8 @@ FORKED = """
 
 
 def test_pools_loaders_and_queues_with_spawned_children(tmp_path):
-    command(script(tmp_path / "spawned.py", SPAWNED), **only("processes") | {"MPSSHIM": None})
+    variables = only("processes", "kernel_bugs") | {"MPSSHIM": None}  # the second watches threads
+    command(script(tmp_path / "spawned.py", SPAWNED), **variables)
 
 
 @pytest.mark.simulator  # forking is unsafe on a Mac

@@ -67,15 +67,11 @@ def unpack(blocks: list[Block]) -> dict[int, Tensor]:
     return found
 
 
-def as_bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
 def _block(items: list[Item]) -> Block:
     first = items[0].tensor
     if len(items) == 1 and first.nbytes < len(_reach(first)):  # as a column of a matrix does
         items = [items[0]._replace(tensor=first.contiguous())]
-    memory = as_bytes(items[0].tensor.untyped_storage())
+    memory = first.new_empty(0, dtype=torch.uint8).set_(items[0].tensor.untyped_storage())
     ranges: list[range] = []
     views, left_out = [], 0
     for slot, t, _ in sorted(items, key=lambda item: _reach(item.tensor).start):

@@ -25,13 +25,15 @@ from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, workers
 from mpsshim.pytorch.operands import CPU, MPS
-from mpsshim.recording import events
+from mpsshim.recording import callsites, events
 
 _ORDINARY = (Tensor, nn.Parameter)
 # Gives the tensors of the message that is being unpickled, and uploads them at the first call.
 _arrived: contextvars.ContextVar[Callable[[], dict[int, Tensor]]] = contextvars.ContextVar(
     "arrived"
 )
+# The lines at which callers wait in `Pool.map`, whose tasks are pickled in another thread.
+waiting_callers: list[callsites.Sites] = []
 
 
 def install(edits: Edits) -> None:
@@ -94,7 +96,7 @@ def _reduce(pickler: Any, obj: Any) -> Any:
     if type(obj) is receivers.Awaited:
         receivers.upload()
     if type(obj) is torch.UntypedStorage and obj.device.type == "mps":
-        return _storage_of, (cargo.as_bytes(obj),)
+        return _storage_of, (torch.empty(0, dtype=torch.uint8, device=MPS).set_(obj),)
     if not (issubclass(type(obj), Tensor) and is_on_mps(obj)):
         return NotImplemented
     items = getattr(pickler, "mpsshim_items", None)
@@ -129,6 +131,8 @@ def _reduce_tensor(t: Tensor, items: list[cargo.Item], reducers: dict[type, Any]
 
 
 def _pickles_itself(kind: type[Tensor]) -> bool:
+    if issubclass(kind, (nn.UninitializedParameter, nn.UninitializedBuffer)):
+        return False  # its own recipe forgets the device and the dtype
     return (
         kind.__reduce_ex__ is not Tensor.__reduce_ex__
         or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -166,6 +170,8 @@ def _as_sent(t: Any, kind: type[Tensor], requires_grad: bool, is_hosted: bool) -
     """Give a new tensor the class and the place that its original had."""
     is_hosted = is_hosted or isinstance(t, Hosted)
     with internals.without_torch_function():
+        if hasattr(kind, "__slots__") and type(t) is not kind:  # such a class cannot be assigned
+            t = t.as_subclass(kind)
         t.requires_grad = requires_grad
     t.__class__ = kind
     if is_hosted:
@@ -184,4 +190,7 @@ def _storage_of(t: Tensor) -> torch.UntypedStorage:
 def _record(nbytes: int) -> None:
     what = "tensors were sent to another process as copies"
     advice = "a write in one process does not reach the other"
-    events.record("processes", "workaround", what, nbytes=nbytes, advice=advice)
+    sites = callsites.locate()
+    if sites[0] == callsites.UNKNOWN:
+        sites = next(iter(waiting_callers[-1:]), sites)
+    events.record("processes", "workaround", what, nbytes=nbytes, advice=advice, sites=sites)

@@ -18,6 +18,7 @@ from mpsshim.dtypes.hosted import support
 from mpsshim.patches.processes import forks, pickling
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
+from mpsshim.recording import callsites
 
 # What these refer to is not pickled with them.
 _NOT_SEARCHED = (Tensor, type, types.ModuleType, types.FunctionType, types.FrameType)
@@ -58,6 +59,8 @@ def install(edits: Edits) -> None:
         for name in ("apply_async", "map_async", "starmap_async", "imap", "imap_unordered"):
             wrapper: Function = _apply if name == "apply_async" else _map
             edits.wrap(module.Pool, name, functools.partial(_in_processes, module, wrapper))
+        for name in ("map", "starmap"):
+            edits.wrap(module.Pool, name, _wait_for_map)
 
     def cover_executors(module: types.ModuleType) -> None:
         edits.wrap(module.ProcessPoolExecutor, "submit", _submit)
@@ -121,6 +124,16 @@ def _map(method: Function, /, func: Any, iterable: Any, *rest: Any, **options: A
     if isinstance(iterable, (list, tuple, Tensor)) and _holds_mps_tensor(iterable):
         iterable = list(map(_copied, iterable))
     return method(_copied(func), iterable, *rest, **options)
+
+
+def _wait_for_map(method: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The caller waits, so the pool may copy in its own thread, and needs memory for one chunk."""
+    sites = callsites.locate()
+    pickling.waiting_callers.append(sites)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        pickling.waiting_callers.remove(sites)
 
 
 def _submit(submit: Function, executor: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
