@@ -170,6 +170,7 @@ def test_an_op_registered_later_by_another_package():
 
 
 @needs("torchvision")
+@pytest.mark.simulator  # on a Mac torchvision has a Metal kernel for it
 def test_torchvision():
     code = """
         import torch, torchvision

@@ -1,3 +1,4 @@
+import argparse
 import json
 import signal
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 from helpers import ROOT, SIMULATED, TORCH, command, script
 
 from mpsshim.base import settings
+from mpsshim.cli import doctor
 from mpsshim.patches import BUILT_IN
 
 WHO = "import sys; print(__name__, sys.argv, sys.path[0]); sys.exit(4)"
@@ -81,8 +83,14 @@ def test_demo():
 
 
 @pytest.mark.slow
-def test_doctor_shows_each_probe_failing_and_then_passing():
-    findings = json.loads(cli("doctor", "--json").stdout)
+def test_doctor_shows_each_probe_failing_and_then_passing(request, monkeypatch, capsys):
+    if not request.config.getoption("--exhaustive"):  # test_contract.py runs every library's probe
+        monkeypatch.setattr(doctor, "is_installed", lambda p: p.package in ("torch", "nflows"))
+    assert doctor.main(argparse.Namespace(json=True)) == 0
+    findings = json.loads(capsys.readouterr().out)
+    monkeypatch.setattr(doctor, "examine", lambda: findings)
+    doctor.main(argparse.Namespace(json=False))
+    assert "float64_promotion" in capsys.readouterr().out.partition("Faults of")[2]
     assert findings["activates"] and findings["problems"] == []
     for probe in findings["probes"]:
         needed = probe["patch"] != "grad_scaler" or TORCH < 8
@@ -93,8 +101,6 @@ def test_doctor_shows_each_probe_failing_and_then_passing():
 
 
 def test_a_native_abort_is_a_finding(tmp_path, monkeypatch):
-    from mpsshim.cli import doctor
-
     script(
         tmp_path / "extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1"
     )
