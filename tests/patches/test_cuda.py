@@ -166,8 +166,6 @@ def test_what_cannot_work_says_why():
         (lambda: nn.DataParallel(nn.Linear(1, 1), [0, 1]), "one GPU"),
         (lambda: torch.cuda.CUDAGraph(), "graphs"),
         (lambda: cpp_extension.load("kernels", ["kernels.cu"]), "CUDA extension"),
-        *[(lambda: torch.distributed.init_process_group("nccl"), "NCCL")]
-        * torch.distributed.is_available(),
     ):
         with pytest.raises(RuntimeError, match=cause):
             call()
@@ -196,7 +194,7 @@ def test_frameworks_are_not_fooled():
         print(torch.cuda.is_available(), transformers.utils.is_torch_cuda_available())
         print(type(lightning.Trainer(accelerator="gpu", logger=False).accelerator).__name__)
         config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=9)
-        model = transformers.GPT2LMHeadModel(config).cuda()
+        model = transformers.GPT2LMHeadModel(config).cuda().eval()
         print(model.generate(torch.ones(1, 2).long().cuda(), max_new_tokens=2).device)
         print(lightning.LightningModule().cuda().device)
     """

@@ -1,5 +1,7 @@
 """Read a CUDA device as MPS, and tell whose code is asking."""
 
+import multiprocessing
+import os
 import sys
 from typing import Any, NoReturn
 
@@ -16,6 +18,7 @@ FRAMEWORKS = {
     *("transformers", "accelerate", "diffusers", "peft", "sentence_transformers", "kernels"),
     *("deepspeed", "bitsandbytes", "xformers", "flash_attn", "scvi", "sbi", "pykeops"),
 }
+_WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 
 def is_cuda(device: Any) -> bool:
@@ -25,7 +28,7 @@ def is_cuda(device: Any) -> bool:
 
 
 def translate(device: Any) -> Any:
-    """MPS for the first CUDA device or a bare index; anything else as it is."""
+    """MPS for a CUDA device or a bare index; anything else as it is."""
     if type(device) is not int and not is_cuda(device):
         return device
     require_first(device)
@@ -34,9 +37,20 @@ def translate(device: Any) -> Any:
 
 
 def require_first(device: Any) -> None:
+    """Refuse a second GPU, except to a rank: each names its own, and they share the one."""
     index = device if device is None or isinstance(device, int) else torch.device(device).index
-    if index is not None and index > 0:
+    if index is not None and index > 0 and not _is_one_of_several_ranks():
         refuse(f"cuda:{index} was asked for, but a Mac has one GPU; use cuda:0")
+
+
+def _is_one_of_several_ranks() -> bool:
+    """A rank may choose its GPU before it joins a group, so its launcher's marks count too."""
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size() > 1
+    sizes = (os.environ.get(name, "") for name in _WORLD_SIZES)
+    is_launched = any(size.isdecimal() and int(size) > 1 for size in sizes)
+    return is_launched or multiprocessing.parent_process() is not None  # as under `mp.spawn`
 
 
 def refuse(why: str) -> NoReturn:

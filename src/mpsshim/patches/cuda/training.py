@@ -34,7 +34,6 @@ def install(edits: Edits) -> None:
         if is_optimizer and _CUDA_OPTIONS & set(inspect.signature(optimizer).parameters):
             edits.wrap(optimizer, "__init__", _optimizer)
     edits.wrap(torch.optim.Optimizer, "load_state_dict", _load_optimizer_state)
-    edits.wrap_if_present(torch.distributed, "init_process_group", _init_process_group)
     edits.when_imported("torch.utils.cpp_extension", lambda module: _no_extensions(edits, module))
 
 
@@ -131,12 +130,6 @@ def _load_optimizer_state(
 
 def _listed(params: Any) -> Any:
     return params if isinstance(params, (torch.Tensor, set)) else list(params)
-
-
-def _init_process_group(init: Function, /, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if "nccl" in str(backend).lower():
-        refuse("NCCL needs NVIDIA GPUs; run one process, or use backend='gloo' with CPU tensors")
-    return init(backend, *args, **kwargs)
 
 
 def _no_extensions(edits: Edits, module: types.ModuleType) -> None:
