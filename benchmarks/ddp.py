@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-ROUNDS = 40
+ROUNDS = 25
 
 
 def launch():

@@ -4,6 +4,7 @@ Each case runs on the CPU and then on MPS in the same ranks, and the results mus
 """
 
 import contextlib
+import copy
 import datetime
 import faulthandler
 import json
@@ -17,7 +18,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import SIMULATED, clean_environment, counting, only, recorded
+from helpers import SIMULATED, clean_environment, counting, only, recorded, same
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -305,6 +306,20 @@ def sparse_gradients():
 
     with also("sparse"):
         agree(program)
+
+
+@case
+def two_ranks_reach_the_weights_of_one_process():
+    torch.manual_seed(0)
+    whole, data = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(2, 8, 3)
+    part = DistributedDataParallel(copy.deepcopy(whole).to("mps"))
+    for model, x in ((whole, data), (part, data[RANK].to("mps"))):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(10):
+            optimizer.zero_grad()
+            (model(x) - 1).square().mean().backward()
+            optimizer.step()
+    same(list(part.parameters()), list(whole.parameters()))
 
 
 @case
