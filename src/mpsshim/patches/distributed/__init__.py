@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from mpsshim.patches.distributed import calls, pending
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, process_groups, quirks
@@ -38,6 +37,8 @@ def apply(edits: Edits) -> None:
 
 
 def _install(edits: Edits) -> None:
+    from mpsshim.patches.distributed import calls, pending  # not at `import torch`
+
     pending.install(edits)
     calls.install(edits)
     edits.wrap(*process_groups.DEVICE_MODULE, _device_module)
@@ -76,6 +77,8 @@ def _new_group(install: Callable[[], None], make: Function, /, *args: Any, **kwa
 def _serve(install: Callable[[], None], group: object) -> None:
     """A rank that is not in a new group gets a number in its place."""
     if isinstance(group, dist.ProcessGroup) and process_groups.share_gloo(group):
+        from mpsshim.patches.distributed import calls
+
         calls.gloo_groups.add(group)
         install()
 
