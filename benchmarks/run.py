@@ -156,6 +156,12 @@ def sparse():
         row(*cells)
 
 
+def ddp():
+    table("A step of DistributedDataParallel on two ranks", "Measured")
+    for cells in python(HERE / "ddp.py", MPSSHIM="1").items():
+        row(*cells)
+
+
 def memory():
     table("Memory", "Measured")
     for layers in (8, 80):
@@ -194,7 +200,7 @@ def transfers():
 
 SECTIONS = {
     section.__name__: section
-    for section in (start_up, steps, waits, exact, sparse, memory, transfers)
+    for section in (start_up, steps, waits, exact, sparse, ddp, memory, transfers)
 }
 
 if __name__ == "__main__":

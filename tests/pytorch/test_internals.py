@@ -5,7 +5,7 @@ import json
 import pytest
 from helpers import TORCH, only, run
 
-from mpsshim.pytorch import internals, subclasses  # noqa: F401 - it looks up further names
+from mpsshim.pytorch import internals, process_groups, subclasses, workers  # noqa: F401 - for their names
 
 pytestmark = [
     pytest.mark.slow,
