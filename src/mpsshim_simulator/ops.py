@@ -35,6 +35,7 @@ _SPARSE_METADATA = {
     ),
     *("empty.memory_format", "empty_like", "clone", "copy_", "copy_sparse_to_sparse_", "zero_"),
     *("sparse_resize_", "sparse_resize_and_clear_", "zeros.out"),
+    *("permute", "unsqueeze", "_sparse_broadcast_to", "view_as_real", "view_as_complex"),
 }
 # Listed as composite, but a macOS build branches into Metal code inside them.
 _CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}

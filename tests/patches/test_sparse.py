@@ -1,6 +1,9 @@
 import copy
 import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,7 +127,35 @@ def saved(device, **options):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False, **options)
 
 
+def made_of(values, layout="csr"):
+    device, pattern = values.device, DENSE.to_sparse(**LAYOUTS[layout])
+    if layout == "coo":
+        return torch.sparse_coo_tensor(
+            pattern.indices().to(device), values, (4, 4), is_coalesced=True
+        )
+    indices = pattern.crow_indices().to(device), pattern.col_indices().to(device)
+    return torch.sparse_csr_tensor(*indices, values)
+
+
+def dense_gradients(device):
+    """The product's gradient for its sparse operand is dense, and must pass the moves."""
+    x, values = ramp(device, 4, 4).requires_grad_(), ramp(device, 4, 2)
+    (x.to_sparse_csr() @ values).square().sum().backward()
+    leaf = csr(device).requires_grad_()
+    (leaf.cpu().to(device) @ values).square().sum().backward()
+    return x.grad, leaf.grad.to_dense()
+
+
 PROGRAMS = {
+    "made of a CPU tensor": lambda d: [
+        make(csr("cpu"), device=d) for make in (torch.as_tensor, torch.asarray, torch.zeros_like)
+    ],
+    "repeated, unsorted and no columns": lambda d: [
+        torch.sparse_csr_tensor([0, 3], [2, 0, 2], [1.0, 2, 4], device=d).to_dense(),
+        torch.zeros(2, 3).to_sparse_csr().to(d).to_dense(),
+    ],
+    "dense gradients": dense_gradients,
+    "views": lambda d: [csr(d).t(), coo(d).T, coo(d).unsqueeze(0), torch.stack([coo(d)] * 2)],
     "constructors": lambda d: [
         torch.sparse_csr_tensor([0, 1, 2], [0, 1], [1.0, 2.0], device=d),
         torch.sparse_coo_tensor(torch.tensor([[0, 2]]).to(d), ramp(d, 2), (4,)),
@@ -175,7 +206,7 @@ PROGRAMS = {
     ],
     "nested, through a layer": through_a_layer,
     "in a module": in_a_module,
-    "saved": lambda d: [saved(d), saved("cpu", map_location=d)],
+    "saved": lambda d: [saved(d), saved("cpu", map_location=d), saved(d, map_location=d)],
 }
 
 
@@ -213,6 +244,78 @@ def test_sparse_embedding_gradients(kind, optimize):
     assert_as_on_cpu(train)
 
 
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_a_sparse_tensor_shares_the_values_that_it_was_made_of(layout, context):
+    def program(device):
+        values, seen = ramp(device, 5), []
+        a = made_of(values, layout)
+        b = made_of(a.values(), layout)
+        for write in (
+            lambda: values.mul_(2),
+            lambda: values.data[1:].add_(1),
+            lambda: a.values()[:2].neg_(),
+            lambda: b.values().mul_(3),
+        ):
+            write()
+            seen += [values.clone(), a * 2, b.t() @ ramp(device, 4, 2)]
+        for dumps in (pickle.dumps, ForkingPickler.dumps):
+            values.add_(1)
+            seen.append(pickle.loads(dumps(a)).clone())
+        return seen
+
+    mpsshim.enable()
+    with context():
+        assert_as_on_cpu(program)
+
+
+def test_a_table_keeps_its_aliases_and_may_be_used_before_its_lookup():
+    def program(device):
+        table = nn.Embedding(6, 3, sparse=True).to(device)
+        state = table.state_dict()
+        (table.weight.square().sum() + table(torch.tensor([1], device=device)).sum()).backward()
+        torch.optim.SGD(table.parameters(), 0.1).step()
+        return state["weight"]
+
+    mpsshim.enable()
+    assert_as_on_cpu(program)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SparseAdam, torch.optim.Adagrad])
+def test_only_the_rows_of_a_table_cross_even_after_a_checkpoint(kind):
+    mpsshim.enable()
+    table, rows = nn.Embedding(10**4, 4, sparse=True, device="mps"), torch.tensor([1], device="mps")
+    optimizer = kind(table.parameters())
+
+    def crossed_in_a_step():
+        before = sum(event.bytes for event in recorded() if event.kind == "moved")
+        optimizer.zero_grad()
+        table(rows).sum().backward()
+        optimizer.step()
+        assert table.weight.index_select(0, rows).shape == (1, 4)
+        return sum(event.bytes for event in recorded() if event.kind == "moved") - before
+
+    assert crossed_in_a_step() < 1000
+    optimizer.load_state_dict(pickle.loads(pickle.dumps(optimizer.state_dict())))
+    assert crossed_in_a_step() < 1000
+
+
+def test_the_old_file_format_is_refused_rather_than_read_before_its_values():
+    mpsshim.enable()
+    torch.save(csr("cpu"), file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    with pytest.raises(RuntimeError, match="map_location='cpu'"):
+        torch.load(io.BytesIO(file.getvalue()), "mps", weights_only=False)
+
+
+@pytest.mark.parametrize("mode", ["narrow", "exact"])
+def test_float64_arrays_as_scipy_has_them(mode):
+    mpsshim.enable()
+    with mpsshim.float64(mode):
+        made = torch.sparse_coo_tensor(np.array([[0, 2]]), np.array([0.5, 2]), device="mps")
+    assert made.is_mps and made.dtype is (torch.float32 if mode == "narrow" else torch.float64)
+    assert made.to_dense().tolist() == [0.5, 0, 2]
+
+
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 @pytest.mark.parametrize("layout", ["coo", "csr"])
 def test_float64_values_follow_the_mode(mode, layout):
@@ -222,6 +325,12 @@ def test_float64_values_follow_the_mode(mode, layout):
         product = moved.double() @ DENSE.double().to("mps")
     assert moved.dtype is (torch.float32 if mode == "narrow" else torch.float64)
     same(product, DENSE @ DENSE)
+
+
+def test_a_column_out_of_range_is_torchs_error():
+    mpsshim.enable("sparse")
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        torch.sparse_csr_tensor([0, 1], [9], [1.0], (1, 2), device="mps").to_dense()
 
 
 def test_ruined_values_are_warned_of():

@@ -121,8 +121,11 @@ def move(t: Tensor, device: torch.device, patch: str, name: str | None = None) -
 def move_sparse(t: Tensor, patch: str, keep: bool) -> Tensor:
     """`t.to("mps")` for a new sparse tensor. With `keep`, float64 stays exact in any mode."""
     if keep and t.dtype in DOUBLES:
-        return hosting.to_mps(t, Request(t.dtype, False, patch))
-    return move(t, operands.MPS, _claimant(t.dtype) or patch)
+        return hosting.of_layout(t, t.dtype, is_new=True)
+    patch = _claimant(t.dtype) or patch
+    if layouts.must_be_hosted(t):
+        return _host_for_layout(t, t.dtype, request(t.dtype, False, patch), is_new=True)
+    return move(t, operands.MPS, patch)
 
 
 def call(function: Function, args: Args, kwargs: Kwargs, asked: Request) -> Any:
@@ -203,15 +206,19 @@ def _claimant(dtype: torch.dtype) -> str | None:
     return None if exact_only and not modes.is_exact() else patch
 
 
-def _host_for_layout(t: Tensor, dtype: torch.dtype, asked: Request | None) -> Tensor:
+def _host_for_layout(
+    t: Tensor, dtype: torch.dtype, asked: Request | None, is_new: bool = False
+) -> Tensor:
     layouts.note_hosting()
     support.ensure()
     if asked is None:
-        return hosting.copy_of(t, dtype)
+        return hosting.of_layout(t, dtype, is_new)
     if policy_for(asked) is not narrowing:
         return hosting.to_mps(t, asked)
     instead = narrowing.stand_in(dtype)
-    result = hosting.copy_of(checked_cast(t, instead, asked.name), instead)
+    result = hosting.of_layout(
+        checked_cast(t, instead, asked.name), instead, t.dtype is not instead
+    )
     narrowing.record(asked, result)
     return result
 

@@ -42,7 +42,7 @@ def on_cpu(
         return result
 
     def upload(t: Tensor) -> Tensor:
-        has_no_mps_form = t.is_quantized or not layouts.mps_can_hold(t)
+        has_no_mps_form = t.is_quantized or not (layouts.mps_can_hold(t) or layouts.hosted_by)
         return t if has_no_mps_form else policy.move(t, MPS, patch)
 
     result = mapping.call_on_copies(

@@ -81,6 +81,14 @@ def stored_values(t: Tensor) -> Tensor:
         return t.detach()._values() if t.is_sparse else t.detach().values()
 
 
+def memory_of(t: Tensor) -> torch.UntypedStorage | None:
+    """The storage of a tensor's values, whatever its layout; None if it has none to look at."""
+    if internals.hides_values(t):
+        return None
+    values = t if t.layout is torch.strided and not t.is_nested else stored_values(t)
+    return internals.TensorBase.untyped_storage(values) if has_values(values) else None
+
+
 def has_values(t: Tensor) -> bool:
     """Whether its values can be looked at: it is no fake, meta, sparse or batched tensor."""
     return (

@@ -38,6 +38,11 @@ def install(edits: Edits) -> None:
     edits.when_imported("safetensors", lambda module: edits.wrap(module, "safe_open", _safe_open))
 
 
+def values_are_unread() -> bool:
+    """Whether this thread is building the tensors of a file whose values come afterwards."""
+    return _unfilled.get(None) is not None
+
+
 def _rebuild(rebuild: Function, /, storage: Any, offset: int, size: Any, stride: Any) -> Any:
     if asked := _request(storage, storage.dtype):
         return _converted(storage, asked).as_strided(size, stride, offset).detach()

@@ -8,7 +8,7 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from mpsshim.dtypes.hosted import op_table, placement
+from mpsshim.dtypes.hosted import op_table, placement, shared_values
 from mpsshim.dtypes.hosted.tensor import Hosted, hosted_class
 from mpsshim.patching import proxies
 from mpsshim.patching.proxies import Function
@@ -28,6 +28,12 @@ _STRIDED = torch.strided
 def torch_function(
     cls: type, function: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
+    if shared_values.links:
+        return shared_values.call(_dispatch, function, types, args, kwargs or {})
+    return _dispatch(function, types, args, kwargs)
+
+
+def _dispatch(function: Function, types: Any, args: Args, kwargs: Kwargs | None) -> Any:
     call = _quick_call(function)
     if call is not None and not (kwargs and "device" in kwargs):
         for arg in (*args, *kwargs.values()) if kwargs else args:

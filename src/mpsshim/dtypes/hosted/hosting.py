@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import op_table, placement, transfers, work
+from mpsshim.dtypes.hosted import layouts, op_table, placement, transfers, work
 from mpsshim.dtypes.hosted.tensor import Hosted, host, set_data
 from mpsshim.dtypes.request import Request
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, signatures
-from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 from mpsshim.pytorch.subclasses import without_subclasses
 from mpsshim.recording.float64_work import count_op
@@ -25,10 +24,11 @@ def to_mps(t: Tensor, request: Request, **options: Any) -> Tensor:
     return result
 
 
-def copy_of(t: Tensor, dtype: torch.dtype) -> Tensor:
-    """A new hosted tensor with the values and the layout of a CPU tensor."""
+def of_layout(t: Tensor, dtype: torch.dtype, is_new: bool = False) -> Tensor:
+    """A sparse or nested CPU tensor as a hosted one: a copy, unless nobody else holds it."""
     with without_subclasses():
-        result = host(plain_to(t, CPU, dtype, copy=True))
+        is_ready = is_new and dtype is t.dtype
+        result = placement.settle(t if is_ready else layouts.copy_on_cpu(t, dtype))
         count_op(operands.nbytes(result))
     return result
 

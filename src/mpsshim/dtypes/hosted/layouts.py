@@ -6,6 +6,8 @@ from torch import Tensor
 from mpsshim.base import settings
 from mpsshim.base.exceptions import StrictError
 from mpsshim.pytorch import quirks
+from mpsshim.pytorch.internals import plain_to
+from mpsshim.pytorch.operands import CPU
 from mpsshim.recording import callsites, float64_work
 
 hosted_by: dict[str, None] = {}  # has an entry while the patch is applied
@@ -23,6 +25,11 @@ def mps_can_hold(t: Tensor) -> bool:
 
 def must_be_hosted(t: Tensor) -> bool:
     return bool(hosted_by) and not mps_can_hold(t)
+
+
+def copy_on_cpu(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of a sparse CPU tensor. The backward of `to` refuses the dense gradient of `t @ x`."""
+    return t.clone() if dtype is t.dtype else plain_to(t, CPU, dtype)
 
 
 def note_hosting() -> None:

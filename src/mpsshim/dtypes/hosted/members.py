@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mpsshim.dtypes.hosted import dispatch, saving
+from mpsshim.dtypes.hosted import dispatch, saving, shared_values
 from mpsshim.dtypes.hosted.tensor import Hosted, host, hosted_class
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch.internals import TensorBase
@@ -72,7 +72,7 @@ def _operator(name: str) -> Function:
         if type(t) in _OPERANDS and type(other) in _OPERANDS:
             if not subclasses_are_on():
                 return native(t, other)
-            if not modes_are_on():
+            if not (modes_are_on() or shared_values.links):
                 return dispatch.settled(call_without_subclasses(native, (), (t, other)))
         return getattr(super(Hosted, t), name)(other)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import autograd, placement, transfers
+from mpsshim.dtypes.hosted import autograd, layouts, placement, transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, plain_leaf
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import proxies
@@ -18,6 +18,7 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import arguments, internals, operands, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS
+from mpsshim.recording.float64_work import count_op
 
 HANDLERS: dict[str, Function] = {}  # by a function's name, or by `attribute.__get__`
 
@@ -38,6 +39,8 @@ def convert(
 ) -> Tensor:
     """`t.to(device, dtype)`, where `t` is hosted or the result is to be."""
     was_hosted = isinstance(t, Hosted)
+    if device.type == "cpu" and was_hosted and t.layout is not torch.strided:
+        return layouts.copy_on_cpu(t, dtype)
     if device.type != "mps":
         return plain_to(t, device, dtype, copy=True, **options)
     if not was_hosted and dtype not in DOUBLES:  # it is to be like a hosted mask or index
@@ -108,6 +111,28 @@ def _numpy(numpy: Function, t: Tensor, /, *, force: bool = False) -> Any:
     return t.detach().clone().numpy(force=True)
 
 
+@implements("to_dense")
+def _to_dense(to_dense: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A minibatch of counts takes a short way, and leaves no dense copy on the CPU."""
+    if args or kwargs or not _is_plain_csr_matrix(t):
+        return placement.run(to_dense, (t, *args), kwargs)
+    # The same sums as `to_dense`, which first computes a flat index for each value.
+    dense = torch.zeros(t.shape, dtype=t.dtype, device=CPU).add_(t)
+    count_op(dense.nbytes)
+    return transfers.upload(dense)
+
+
+def _is_plain_csr_matrix(t: Tensor) -> bool:
+    is_matrix = t.layout is torch.sparse_csr and t.dim() == 2 and t.dtype is torch.float32
+    if not is_matrix or t.requires_grad or internals.hides_values(t):
+        return False
+    columns = t.col_indices()
+    if columns.numel() == 0:
+        return False
+    first, last = columns.aminmax()  # `add_` would write out of bounds
+    return first.item() >= 0 and last.item() < t.shape[1]
+
+
 def _device_of(t: Tensor) -> torch.device:
     return MPS if isinstance(t, Hosted) else t.device
 
@@ -129,8 +154,8 @@ def _like_the_first(function: Function, t: Tensor, /, *args: Any, **kwargs: Any)
     return host(result) if isinstance(t, Hosted) else result
 
 
-@implements("zeros_like")
-def _zeros_like(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+@implements("zeros_like", "full_like")
+def _like_a_parameter(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """An optimizer's state stays beside a hosted parameter, such as a sparse embedding table."""
     if args and isinstance(args[0], torch.nn.Parameter) and kwargs.keys() <= {"memory_format"}:
         return host(proxies.original(function)(*args, **kwargs))

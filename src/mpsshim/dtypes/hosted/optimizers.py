@@ -82,4 +82,10 @@ def _load_state(load: Function, optimizer: Any, /, *args: Any, **kwargs: Any) ->
     if not any(map(is_hosted, operands.tensors(optimizer.param_groups))):
         return load(optimizer, *args, **kwargs)
     with modes.float64("exact"):
-        return load(optimizer, *args, **kwargs)
+        result = load(optimizer, *args, **kwargs)
+    for parameter, state in optimizer.state.items():
+        if is_hosted(parameter):  # a float32 one, such as a sparse embedding table
+            for name, value in state.items():
+                if type(value) is Tensor and value.is_mps and value.dim():
+                    state[name] = host(transfers.download(value))
+    return result

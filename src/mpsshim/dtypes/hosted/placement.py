@@ -1,6 +1,7 @@
 """Decide where a call with a hosted operand runs: where its result belongs under torch's rules."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -36,6 +37,11 @@ _NEED_ONE_DTYPE = {
 # These promote to float64 going forward, and their backward then refuses the mix.
 _NEED_WIDENING = {"mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "addr"}
 _KEEP_FIRST_DTYPE = {"huber_loss", "soft_margin_loss"}
+# These read a few rows of their first operand, which may be a large table. They run where it is.
+_SELECT = {"getitem", "index_select", "gather", "take", "take_along_dim"}
+
+# The memory of the sparse and nested tensors made in inference mode, whose views name no base.
+_inference_memory: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -96,8 +102,12 @@ def settle(t: Tensor) -> Tensor:
     """Give a new CPU result its place. Masks and indices stay hosted, so that they cost no wait."""
     if not t.is_cpu or isinstance(t, Hosted):
         return t
+    if not layouts.mps_can_hold(t):
+        if t.is_inference() and (memory := operands.memory_of(t)) is not None:
+            _inference_memory.add(memory)
+        return host(t)
     is_narrow = is_inexact(t) and t.dtype not in DOUBLES and t.element_size() > 1
-    if is_narrow and layouts.mps_can_hold(t) and not _is_view_of_hosted(t):
+    if is_narrow and not _is_view_of_hosted(t):
         is_leaf = t.requires_grad and t.is_leaf
         return transfers.upload(t.detach()).requires_grad_() if is_leaf else _upload(t)
     return host(t)
@@ -105,6 +115,8 @@ def settle(t: Tensor) -> Tensor:
 
 def _is_view_of_hosted(t: Tensor) -> bool:
     """A view, such as a sparse tensor's values, must stay with its memory."""
+    if _inference_memory and t.is_inference():
+        return operands.memory_of(t) in _inference_memory
     return isinstance(internals.base_of(t), Hosted)
 
 
@@ -132,7 +144,7 @@ def _belongs_on_device(
 ) -> bool:
     if any(not t.is_mps for t in written):
         return False
-    if name == "getitem":
+    if name in _SELECT:
         return found[0].is_mps
     doubles = [t for t in found if t.dtype in DOUBLES]
     if not doubles:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpsshim.dtypes.hosted import shared_values
 from mpsshim.dtypes.hosted.tensor import Hosted, plain_leaf
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import subclasses
@@ -21,6 +22,7 @@ map_location: contextvars.ContextVar[Any] = contextvars.ContextVar("map_location
 def reduce(t: Hosted, protocol: Any) -> Any:
     if t.plain_class.__reduce_ex__ is nn.Parameter.__reduce_ex__:
         return nn.Parameter.__reduce_ex__(t, protocol)
+    shared_values.refresh(t)
     leaf = plain_leaf(t)
     setattr(leaf, MARK, "mps:0")
     return leaf.__reduce_ex__(protocol)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mpsshim.dtypes import narrowing
 from mpsshim.dtypes.damage import checked_cast
-from mpsshim.dtypes.hosted import placement, transfers, work
+from mpsshim.dtypes.hosted import placement, shared_values, transfers, work
 from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
@@ -44,6 +44,7 @@ def run(call: Function, owner: Any, facts: Facts, args: Args, kwargs: Kwargs) ->
     with without_subclasses(), state_lock if facts.attributes else contextlib.nullcontext():
         state = {path: scripts.read(owner, path) for path in facts.attributes}
         found = [*operands.tensors((args, kwargs, state)), *facts.constants]
+        shared_values.refresh(found)
         attempt = functools.partial(_run_on_stand_ins, call, owner, facts, state, args, kwargs)
         try:
             return attempt(_on_cpu)

@@ -59,7 +59,11 @@ class Hosted(Tensor):
 
     def as_subclass(self, cls: Any) -> Any:
         with without_subclasses():
-            return host(TensorBase.as_subclass(self, cls))
+            if self.layout is torch.strided and not self.is_nested:
+                return host(TensorBase.as_subclass(self, cls))
+            made = alias(self)  # torch's own method needs strides, and `torch.load` calls it
+            made.__class__ = cls
+            return host(made)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         array = self.numpy()  # refused, as for any tensor on MPS, unless a patch allows it
@@ -107,7 +111,7 @@ def set_data(t: Tensor, value: Tensor) -> None:
 def alias(t: Tensor) -> Tensor:
     """A plain tensor of the same memory and history, which can be marked without marking `t`."""
     with without_subclasses():
-        is_dense = t.layout is torch.strided
+        is_dense = t.layout is torch.strided and not t.is_nested
         if is_dense and functorch.may_carry_more(t):
             with torch.enable_grad():
                 return Tensor.view_as(t, t)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.hooks import warn_if_has_hooks
 
-from mpsshim.dtypes.hosted import support
+from mpsshim.dtypes.hosted import shared_values, support
 from mpsshim.dtypes.hosted.tensor import Hosted, host, plain_leaf
 from mpsshim.patches.processes import cargo, forks, receivers, shared_memory
 from mpsshim.patches.processes.forks import Unusable
@@ -107,6 +107,7 @@ def _reduce(pickler: Any, obj: Any) -> Any:
 
 
 def _reduce_tensor(t: Tensor, items: list[cargo.Item], reducers: dict[type, Any]) -> Any:
+    shared_values.refresh(t)
     is_hosted = isinstance(t, Hosted)
     kind = t.plain_class if isinstance(t, (Hosted, Unusable)) else type(t)
     is_ordinary = kind in _ORDINARY

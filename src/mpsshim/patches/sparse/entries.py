@@ -8,13 +8,17 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from mpsshim.dtypes import policy
-from mpsshim.dtypes.hosted import layouts
-from mpsshim.dtypes.hosted.tensor import is_hosted
+from mpsshim.dtypes.entry import checkpoints
+from mpsshim.dtypes.hosted import layouts, shared_values, transfers
+from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
+from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import proxies
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import arguments, internals, operands, quirks
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
+from mpsshim.pytorch.subclasses import without_subclasses
+from mpsshim.recording import float64_work
 
 PATCH = "sparse"
 _COMPRESSED = ("csr", "csc", "bsr", "bsc")
@@ -29,6 +33,8 @@ def install(edits: Edits) -> None:
         edits.wrap(torch.nested, name, _nest)
     for name in ("zeros", "empty", "zeros_like", "empty_like"):
         edits.wrap(torch, name, _with_layout)
+    for name in ("tensor", "as_tensor", "asarray"):
+        edits.wrap(torch, name, _of_data)
     edits.wrap(Tensor, "to_sparse", _to_sparse)
     for name in _COMPRESSED:
         edits.wrap(Tensor, f"to_sparse_{name}", _compress)
@@ -45,11 +51,51 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _construct(is_coo: bool, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """torch reads a hosted operand's device in C++, so even a COO tensor of those is made here."""
-    has_hosted = any(map(is_hosted, operands.tensors((args, kwargs))))
-    if (is_coo and quirks.mps_has_coo() and not has_hosted) or not _is_for_mps(args, kwargs):
+    """The tensor goes where its values are. torch would read a hosted operand's device in C++."""
+    position = 1 if is_coo else 2
+    values = args[position] if len(args) > position else kwargs.get("values")
+    if not _is_for_mps((values,), {"device": kwargs.get("device")}):
+        return function(*args, **kwargs)
+    if is_coo and quirks.mps_has_coo() and not _is_double(values):
+        return function(*_on_device(args), **_on_device(kwargs))
+    if checkpoints.values_are_unread():
+        raise RuntimeError(
+            "mpsshim: a sparse tensor in torch's old file format cannot be loaded straight onto "
+            "MPS. Load the file with map_location='cpu', and then move it."
+        )
+    return _made_on_cpu(function, args, {**kwargs, "device": CPU}, shared=values)
+
+
+def _is_double(values: Any) -> bool:
+    """They may be a tensor, or an array, as scipy's are."""
+    dtype = getattr(values, "dtype", None)
+    return dtype in DOUBLES or getattr(dtype, "char", None) in ("d", "D")
+
+
+def _on_device(value: Any) -> Any:
+    def upload(t: Tensor) -> Tensor:
+        with without_subclasses():
+            return transfers.upload(t)
+
+    if isinstance(value, dict):
+        return {name: upload(t) if is_hosted(t) else t for name, t in value.items()}
+    return tuple(upload(t) if is_hosted(t) else t for t in value)
+
+
+def _of_data(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if "device" not in kwargs or not _needs_hosting(args[0] if args else None, kwargs):
         return function(*args, **kwargs)
     return _made_on_cpu(function, args, {**kwargs, "device": CPU})
+
+
+def _needs_hosting(source: object, kwargs: Kwargs) -> bool:
+    """Whether a call asks MPS for a tensor with the layout of `source`, which it cannot hold."""
+    return (
+        isinstance(source, Tensor)
+        and not has_torch_function_unary(source)
+        and not layouts.mps_can_hold(source)
+        and operands.names_mps(kwargs.get("device"))
+    )
 
 
 def _nest(function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +106,9 @@ def _nest(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_layout(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if "layout" not in kwargs or layouts.mps_has(kwargs["layout"]) or not _is_for_mps(args, kwargs):
+    if "layout" not in kwargs or kwargs["layout"] is None:
+        return _of_data(function, *args, **kwargs)
+    if layouts.mps_has(kwargs["layout"]) or not _is_for_mps(args, kwargs):
         return function(*args, **kwargs)
     return _made_on_cpu(function, args, {**kwargs, "device": CPU})
 
@@ -95,11 +143,28 @@ def _is_for_mps(args: Args, kwargs: Kwargs) -> bool:
         return any(t.is_mps for t in found)
 
 
-def _made_on_cpu(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Make the tensor on the CPU, and move it. Both steps are differentiable."""
+def _made_on_cpu(function: Function, args: Args, kwargs: Kwargs, shared: object = None) -> Any:
+    """Make the tensor on the CPU, and move it. Both steps are differentiable.
+
+    `shared` is the operand whose memory torch gives to the new tensor.
+    """
+    float64_work.note_sparse()  # so that the downloads are counted as this patch's
     is_leaf = kwargs.get("requires_grad", False)
-    has_exact_values = any(is_hosted(t) for t in operands.tensors((args, kwargs)))
-    args, kwargs = operands.map_tensors(Tensor.cpu, (args, kwargs))
-    made = proxies.original(function)(*args, **kwargs)
+    found = operands.tensors((args, kwargs))
+    has_exact_values = any(is_hosted(t) and t.dtype in DOUBLES for t in found)
+    copies: dict[int, Tensor] = {}
+
+    def on_cpu(t: Tensor) -> Tensor:
+        if t is shared and isinstance(t, Hosted):
+            return t
+        copies[id(t)] = transfers.download(t) if t.is_mps else t.clone()
+        return copies[id(t)]
+
+    shared_values.refresh((args, kwargs))
+    with without_subclasses():
+        args, kwargs = operands.map_tensors(on_cpu, (args, kwargs))
+        made = proxies.original(function)(*args, **kwargs)
+        if isinstance(shared, Tensor) and shared.is_mps:
+            shared_values.link(made, shared, copies[id(shared)])
     moved = policy.move_sparse(made.detach() if is_leaf else made, PATCH, keep=has_exact_values)
     return moved.requires_grad_() if is_leaf else moved
