@@ -232,3 +232,20 @@ def test_nothing_is_read_back_from_the_device():
         ]
         torch.autograd.grad(sum(result.sum() for result in results), x)
     assert used["transfers"] == used["waits"] == 0
+
+
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_multi_margin_loss_on_the_margin_and_with_nan(p, reduction):
+    def loss(x, target, weight=None):
+        return F.multi_margin_loss(x, target, p, weight=weight, reduction=reduction)
+
+    scores = torch.tensor([[1, 0, 0.5], [NAN, 1, 3], [0.2, 0.1, 0.3]], requires_grad=True)
+    check(loss, scores, torch.tensor([0, 1, 2]), torch.rand(3))
+    check(loss, leaf(3), torch.tensor(1))
+    check(loss, leaf(3), torch.tensor([1]))
+
+
+def test_no_overflow_on_the_way_to_a_result():
+    check(lambda x: x.round(decimals=3), torch.tensor([1000, 3.14159, 60000]).half())
+    same(torch.logspace(0, 3e38, 3, base=1.1, device="mps"), torch.tensor([1, INF, INF]))

@@ -410,3 +410,35 @@ def test_a_step_that_needs_no_repair_gets_no_kernel_wait_or_record():
     before = step()
     mpsshim.enable()
     assert step() == before and before["waits"] == 0 and not recorded()
+
+
+def test_a_graph_of_aten_calls_such_as_an_exported_program():
+    graph = torch.fx.Graph()
+    graph.output(
+        graph.call_function(torch.ops.aten.linear.default, (*map(graph.placeholder, "xw"),))
+    )
+    program = torch.fx.GraphModule({}, graph)
+    mpsshim.enable("kernel_bugs")
+    x, weight = torch.ones(4, 3, device="mps", requires_grad=True), torch.rand(1, 3)
+    program(x, weight.to("mps")).sum().backward()
+    same(x.grad, weight.expand(4, 3))
+
+    class Tracer(torch.fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return True
+
+    traced = Tracer().trace(nn.Sequential(torch.fx.symbolic_trace(nn.ReLU())))
+    assert [node.op for node in traced.nodes] == ["placeholder", "call_module", "output"]
+    mpsshim.disable()
+    assert "__call__" not in vars(torch.fx.GraphModule)
+
+
+def test_remedies_keep_torchs_rules_for_dtypes():
+    mpsshim.enable("kernel_bugs")
+    q, v = torch.ones(1, 2, 3, 4, device="mps"), torch.ones(1, 2, 3, 6, device="mps")
+    for arguments in ((q, q, v, q[0, 0, :, :3].long()), (q, q.half(), v)):
+        with pytest.raises(RuntimeError, match="dtype"):
+            F.scaled_dot_product_attention(*arguments, dropout_p=0.5)
+    x = torch.full((4, 1, 1, 1, 1), 1.6, device="mps")
+    sums = torch.cumsum(x, 0, out=torch.empty(0, dtype=torch.int64, device="mps"))
+    assert sums.flatten().tolist() == [1, 2, 3, 4]

@@ -28,7 +28,7 @@ Decomposition = Callable[..., Any]
 _FROM_TORCH = {
     *("_addmm_activation", "col2im", "glu_backward", "grid_sampler_2d", "hardshrink", "heaviside"),
     *("im2col", "index_copy", "isin", "isneginf", "isposinf", "max_unpool2d", "max_unpool3d"),
-    *("multi_margin_loss", "mvlgamma", "native_dropout_backward"),
+    *("mvlgamma", "native_dropout_backward"),
     *("sinc", "special_entr", "special_xlog1py", "unfold_backward", "upsample_bicubic2d"),
     *("upsample_nearest3d", "_upsample_nearest_exact3d", "upsample_trilinear3d"),
 }
@@ -114,6 +114,8 @@ def _triangle(
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    if not (0 <= p <= 1 and (x.is_floating_point() or x.is_complex())):
+        raise ValueError
     mask = torch.rand(x.shape, dtype=torch.float32, device=x.device) >= p
     return x * mask * (1 / (1 - p) if p < 1 else 0.0), mask
 
@@ -148,8 +150,11 @@ def _angle(x: Tensor) -> Tensor:
 
 
 def _round(x: Tensor, *, decimals: int) -> Tensor:
-    scale = 10.0 ** abs(decimals)
-    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+    if not x.is_floating_point():
+        raise TypeError
+    wide, scale = x.float(), 10.0 ** abs(decimals)  # the product would overflow half precision
+    rounded = (wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale
+    return rounded.to(x.dtype)
 
 
 def _assert(x: Tensor, message: str = "") -> None:
@@ -194,6 +199,7 @@ _OURS: dict[str, Decomposition] = {
     "max": torch.max,
     "min": torch.min,
     "mode": reductions.mode,
+    "multi_margin_loss": layers.multi_margin_loss,
     "multi_margin_loss_backward": _backward_of("multi_margin_loss"),
     "multilabel_margin_loss_backward": layers.multilabel_margin_loss_backward,
     "multilabel_margin_loss_forward": layers.multilabel_margin_loss,

@@ -10,6 +10,7 @@ _HIGHEST_DEGREE = 32  # each degree of a polynomial costs about eight launches
 # Up to this 1-norm, the Taylor polynomial of degree 18 gives `exp` to float32's precision
 # (Bader, Blanes and Casas, 2019). The CPU's kernel uses the same bound.
 _TAYLOR_RADIUS = 3.01
+_LARGEST_LOG = 87  # of a float32 whose reciprocal is a normal number too
 
 
 def log_ndtr(x: Tensor) -> Tensor:
@@ -82,6 +83,8 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 def logspace(start: float, end: float, steps: int, base: float = 10.0) -> Tensor:
     """The exponents are the CPU's, each counted from the nearer end."""
     if steps < 0 or base <= 0 or not math.isfinite(start + end + base):
+        raise ValueError
+    if max(abs(start), abs(end)) * abs(math.log(base)) > _LARGEST_LOG:
         raise ValueError
     first, last = torch.tensor([start, end], dtype=torch.float32, device="cpu")
     step = float((last - first) / max(steps - 1, 1))

@@ -27,6 +27,33 @@ def rrelu(
     return x * noise.copy_(torch.where(x <= 0, slopes, 1))
 
 
+def multi_margin_loss(
+    x: Tensor,
+    target: Tensor,
+    p: float = 1,
+    margin: float = 1,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+) -> Tensor:
+    """torch's own decomposition gives a gradient to a class that is exactly on the margin."""
+    if x.dim() > 2 or target.dim() > 1 or not (x.numel() and x.is_floating_point()):
+        raise ValueError
+    scores, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    if p not in (1, 2) or len(labels) != len(scores) or labels.dtype is not torch.int64:
+        raise ValueError
+    if weight is not None and (weight.shape != scores.shape[1:] or weight.dtype is not x.dtype):
+        raise ValueError
+    margins = margin - scores.gather(1, labels) + scores
+    is_other = torch.arange(scores.size(1), device=x.device) != labels
+    violations = margins.masked_fill(~((margins > 0) & is_other), 0)
+    losses: Tensor = (violations if p == 1 else violations * violations).mean(1)
+    if weight is not None:
+        losses = losses * weight[labels[:, 0]]
+    if reduction == _NO_REDUCTION:
+        return losses.view(target.shape)
+    return losses.mean() if reduction == _MEAN else losses.sum()
+
+
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     """torch's own decomposition is wrong for a sample with no target, or with no end mark."""
     violations, _, is_target = _violations(x, target)

@@ -52,6 +52,19 @@ def _on_contiguous_heads(call: Call) -> Any:
     return remedies.again(call, **{name: call.named[name].contiguous() for name in _QKV})
 
 
+def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    if not query.dtype is key.dtype is value.dtype:
+        raise RuntimeError(
+            "Expected query, key, and value to have the same dtype, but got query.dtype: "
+            f"{query.dtype} key.dtype: {key.dtype} and value.dtype: {value.dtype} instead."
+        )
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise RuntimeError(
+            "Expected attn_mask dtype to be bool or float or to match query dtype, but got "
+            f"attn_mask.dtype: {mask.dtype} and query.dtype: {query.dtype} instead."
+        )
+
+
 def _unfused(call: Call) -> Tensor:
     """Take the path that a call with gradients takes, after the steps that torch takes before it."""
     named = dict(call.named)
@@ -60,6 +73,8 @@ def _unfused(call: Call) -> Tensor:
     if remedies.is_autocasting() and versions.torch_is(">=2.6"):  # autocast lists attention
         query, key, value = (t.to(torch.get_autocast_dtype("mps")) for t in (query, key, value))
         precision = torch.autocast("mps", enabled=False)
+    if not remedies.is_autocasting():
+        _check_dtypes(query, key, value, mask)
     if mask is not None and mask.dtype is torch.bool:
         unexpanded = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         mask = torch.where(unexpanded, query.new_zeros(()), -torch.inf)

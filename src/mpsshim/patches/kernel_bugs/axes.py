@@ -25,9 +25,10 @@ def _along_last_axis(call: Call) -> Any:
     def moved_back(t: Tensor) -> Tensor:
         return (t if drops_dim else t.movedim(-1, dim)).contiguous()
 
-    results = remedies.functionally(
-        call, self=call.named["self"].movedim(dim, -1).contiguous(), dim=-1
-    )
+    changes = {"self": call.named["self"].movedim(dim, -1).contiguous(), "dim": -1}
+    if "out" in call.named and call.named.get("dtype") is None:  # a scan adds in its output's dtype
+        changes["dtype"] = call.named["out"].dtype
+    results = remedies.functionally(call, **changes)
     return remedies.deliver(call, operands.map_tensors(moved_back, results))
 
 

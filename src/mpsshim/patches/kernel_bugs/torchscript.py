@@ -1,17 +1,18 @@
-"""Give TorchScript the remedies that are Python wrappers, which its interpreter does not call.
+"""Give TorchScript and exported programs the remedies that are Python wrappers, which they skip.
 
-They stand on a dispatch key that is on only while a script runs on MPS, so eager code pays nothing.
+They stand on a dispatch key that is on only while a graph runs on MPS, so eager code pays nothing.
 """
 
 import functools
 from typing import Any
 
+import torch.fx
 from torch import Tensor
 
 from mpsshim.ops.workarounds import Screen
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, kernels, operands, scripts
+from mpsshim.pytorch import compiler, internals, kernels, operands, scripts
 
 _KEY = "TESTING_ONLY_GenericWrapper"  # free, and above autocast and autograd, as a wrapper is
 
@@ -34,14 +35,19 @@ def install(edits: Edits, screens: list[Screen]) -> None:
         with internals.include_key(registered_key()):
             return run(script, *args, **kwargs)
 
+    def call_graph(inherited: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`Module.__call__` is looked up at each call, because tracers replace it."""
+        return call(torch.nn.Module.__call__, graph, *args, **kwargs)
+
     for kind in scripts.CLASSES:
         edits.wrap(kind, "__call__", call)
+    edits.wrap(torch.fx.GraphModule, "__call__", call_graph)
 
 
 def _is_given_mps(args: operands.Args, kwargs: operands.Kwargs) -> bool:
     found: list[Tensor] = list(operands.tensors((args, kwargs)))
     with internals.without_torch_function():
-        return any(t.is_mps for t in found)
+        return any(t.is_mps and not compiler.is_symbolic(t) for t in found)
 
 
 def _handle(wrappers: list[Function], native: Function, /, *args: Any, **kwargs: Any) -> Any:
