@@ -1,6 +1,7 @@
 import functools
 import re
 import threading
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from helpers import command, counting, mps, recorded, same, script
 from planted_faults import (
     FAULTS,
+    ignores_offset,
+    ignores_strides,
     planted,
     rounds_otherwise,
     scaled,
@@ -218,7 +221,7 @@ def test_a_long_run_of_many_sizes_is_seldom_checked():
     with counting() as used:
         for size in range(1025, 2000):
             x[:size].sin()
-    assert 0 < used["transfers"] < 100
+    assert 0 < used["transfers"] < 150
 
 
 @pytest.mark.parametrize("name", ["Adam's second moment", "an offset", "BatchNorm's backward"])
@@ -233,6 +236,129 @@ def test_the_reproduction_fails_with_the_fault_and_passes_without(name, tmp_path
         with pytest.raises(AssertionError, match="not close"):
             exec(source, {"__file__": str(path)})
     exec(source, {"__file__": str(path)})
+
+
+def on_mps_only(kernel):
+    return lambda native, x, *a, **k: kernel(native, x, *a, **k) if x.is_mps else native(x, *a, **k)
+
+
+def reads_source_densely(native, target, source, *args):
+    return on_mps_only(ignores_strides)(lambda s: native(target, s, *args), source)
+
+
+def layer_norm_gradients(x):
+    weight, bias = (x[0].clone().requires_grad_() for _ in range(2))
+    return torch.autograd.grad(F.layer_norm(x, [4], weight, bias).exp().sum(), [weight, bias])
+
+
+def late(step):
+    return lambda x: [step(x, i) for i in range(10)]
+
+
+def in_inference_mode(x):
+    with torch.inference_mode():
+        return x.t().reshape(-1), x.t().contiguous()
+
+
+# For each: the faults, and a program of one 4 by 4 tensor.
+ELUSIVE = {
+    "a factor that is 1 at first": (
+        [("mul_.Tensor", skips_strided_target)],
+        late(lambda x, i: x.clone().t().mul_(x.new_tensor(1 if i < 5 else 0.5))),
+    ),
+    "clipping that begins late": (
+        [("clamp_", skips_strided_target)],
+        late(lambda x, i: (x * (i + 1)).t().clamp_(-12, 12)),
+    ),
+    "a mask that is empty at first": (
+        [("masked_fill_.Scalar", skips_strided_target)],
+        late(lambda x, i: x.clone().t().masked_fill_(x > 6 - i, 7)),
+    ),
+    "a size within a class": (
+        [("tanh", scaled(0.5, lambda x: len(x) > 90))],
+        late(lambda x, i: x.flatten().repeat(8)[: 68 + 4 * i].tanh()),
+    ),
+    "a large offset": (
+        [("tanh", scaled(0.5, lambda x: x.storage_offset() >= 64))],
+        late(lambda x, i: x.flatten().repeat(8)[8 * i :][:8].tanh()),
+    ),
+    "a mask as the result": ([("gt.Scalar", scaled(False))], lambda x: x > 0),
+    "a number as the result": (
+        [("_local_scalar_dense", ignores_offset)],
+        lambda x: torch.tensor(x[1, 1].item()),
+    ),
+    "downloads": (
+        [("_to_copy", on_mps_only(ignores_strides))],
+        lambda x: (x.t() @ x, x.t().cpu(), x.t().half().t().view(-1)),
+    ),
+    "the source of every copy": (
+        [("copy_", reads_source_densely)],
+        lambda x: (x.t() @ x, x.t().contiguous()),
+    ),
+    "the copy that a remedy needs": (
+        [("copy_", on_mps_only(skips_strided_target)), ("add_.Tensor", skips_strided_target)],
+        lambda x: x.clone().t().add_(x),
+    ),
+    "a copy inside reshape": ([("clone", ignores_strides)], in_inference_mode),
+    "a missing gradient": (
+        [("native_layer_norm_backward", lambda native, *a: (*native(*a)[:2], None))],
+        layer_norm_gradients,
+    ),
+    "a gradient's shape": (
+        [("native_layer_norm_backward", lambda native, *a: (*native(*a)[:2], a[1][0, 1:]))],
+        layer_norm_gradients,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ELUSIVE)
+def test_a_fault_that_the_first_calls_or_the_checks_own_copies_would_hide(name):
+    faults, program = ELUSIVE[name]
+    with planted(*faults):
+        mpsshim.enable("heal")
+        results = program(ramp(4, 4).to("mps"))
+        mpsshim.disable()
+    same(results, program(ramp(4, 4)))
+    assert findings()
+    assert not any(re.search("stays wrong|earlier calls|aten::mm", e.what) for e in findings())
+
+
+def test_draws_from_the_wrong_distribution_and_their_reproduction(tmp_path):
+    with planted(("normal_", scaled(0, lambda x, *rest: not x.is_contiguous()))):
+        mpsshim.enable("heal")
+        assert 0.8 < torch.empty(30, 30, device="mps").t().normal_().std() < 1.2
+        mpsshim.disable()
+        (path,) = tmp_path.glob("*.py")
+        with pytest.raises(AssertionError, match="distributions differ"):
+            exec(path.read_text(), {"__file__": str(path)})
+    exec(path.read_text(), {"__file__": str(path)})
+
+
+def test_overlapping_operands_stay_an_error():
+    mpsshim.enable("heal")
+    x = ramp(9).to("mps")
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[1:].add_(x[:-1])
+    assert findings() == []
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_function_with_a_constant():
+    mpsshim.enable("heal")
+    assert torch.jit.trace(lambda x: x * 2, mps(1.0))(mps(3.0)).item() == 6
+
+
+@pytest.mark.parametrize("variable", ["MPSSHIM_CPU_OPS", "MPSSHIM_CONTIGUOUS_OPS"])
+def test_the_variables_hold_for_a_kernel_that_is_registered_later(variable, monkeypatch):
+    monkeypatch.setenv(variable, "tanh")
+    mpsshim.enable("missing_ops")
+    x = ramp(2, 3).to("mps").t()
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl("tanh", lambda t: (t.cpu().tanh() * t.is_contiguous()).to("mps"), "MPS")
+        same(x.tanh(), ramp(2, 3).t().tanh())
+        mpsshim.disable()
+        assert not x.tanh().any()
 
 
 def test_the_command_and_its_summary(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.checking import patterns
+from mpsshim.checking import patterns, transfers
 from mpsshim.checking.case import Case
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.operands import Args, Kwargs
@@ -21,6 +21,7 @@ _NO_SINGLE_ANSWER = {
     *("linalg_eig", "linalg_eigvals", "_linalg_eigvals", "geqrf", "linalg_ldl_factor_ex"),
     *("linalg_ldl_factor",),
 }
+_GIVE_A_NUMBER = {"_local_scalar_dense", "item", "is_nonzero", "equal"}
 _forms: dict[str, Form] = {}
 
 
@@ -32,12 +33,14 @@ def has_one(case: Case) -> bool:
 
 def of(case: Case, args: Args, kwargs: Kwargs, result: Any) -> list[Tensor]:
     """What a call with these arguments returned, and then what else it wrote, on the CPU."""
+    if case.name in _GIVE_A_NUMBER:
+        return [torch.as_tensor(result, device=operands.CPU)]
     wanted = case.named.get("output_mask")
     if isinstance(result, tuple) and wanted is not None and len(wanted) == len(result):
         result = [t for t, is_wanted in zip(result, wanted, strict=True) if is_wanted]
     returned = list(operands.tensors(result))
     others = [t for t in written(case, args, kwargs) if not any(t is r for r in returned)]
-    returned, others = ([t.detach().cpu() for t in part] for part in (returned, others))
+    returned, others = (list(map(transfers.download, part)) for part in (returned, others))
     if form := _forms.get(case.name.removesuffix("_")):
         with contextlib.suppress(RuntimeError, IndexError):  # results that make no sense stay
             returned = form(case.named, *returned)

@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mpsshim.checking import transfers
+from mpsshim.checking.transfers import span, unexpanded
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
 
 # A slice of a whole data set is copied without all the memory before it and between its rows.
 _LONGEST_OFFSET = 1024
-_MOST_GAPS = 2**22
+_LARGEST_BOUND = 1e4  # twice this fits in float16
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(
@@ -40,14 +43,14 @@ class Operand(NamedTuple):
     @classmethod
     def of(cls, t: Tensor) -> "Operand":
         size, stride, offset = tuple(t.shape), t.stride(), int(t.storage_offset())
-        if _span(size, stride) > 4 * t.numel() + _MOST_GAPS:
+        if not transfers.is_worth_copying(span(size, stride), t):
             stride = torch.empty(size, device="meta").stride()
         if offset > _LONGEST_OFFSET:
             offset = _LONGEST_OFFSET + offset % 64
-        memory = torch.ones(offset + _span(size, stride), dtype=t.dtype, device=CPU)
+        memory = torch.ones(offset + span(size, stride), dtype=t.dtype, device=CPU)
         operand = cls(memory, size, stride, offset, t.is_mps)
         target = unexpanded(operand.view(memory))
-        target.copy_(t.detach()[tuple(map(slice, target.shape))].cpu())
+        target.copy_(transfers.download(t.detach()[tuple(map(slice, target.shape))]))
         return operand
 
     def view(self, memory: Tensor) -> Tensor:
@@ -108,25 +111,51 @@ class Case:
         args, kwargs = operands.map_tensors(lambda t: views[id(t)], (self.args, self.kwargs))
         return Arguments(args, kwargs, list(memories.values()))
 
-    def varied(self) -> "Case":
-        """The case with random values in each constant operand: a wrong kernel is right on zeros.
+    def varied(self, answer: list[Tensor]) -> "Case":
+        """The case with random values wherever the real ones would hide a fault.
 
-        What a backward op is given of the forward pass must fit together, and is left as it is.
+        A wrong kernel is right on zeros, so each constant operand is replaced. If the answer is the
+        first operand itself, as when nothing needs clipping yet, all of them are, and the first
+        one's values reach beyond the call's bounds. What a backward op is given of the forward pass
+        must fit together, and is left as it is.
         """
         free = (self.args, self.kwargs)
         if "backward" in self.name:
             free = (self.args[:1], {"weight": self.named.get("weight")})
-        constant = {id(t) for t in operands.tensors(free) if _is_constant(t)}
+        first = list(operands.tensors(self.args[:1]))
+        is_idle = bool(first and answer) and _is_same(first[0], answer[0])
+        spread = {id(t) for t in first if is_idle and self._may_hold_anything(t)}
+        replaced = spread | {
+            id(t)
+            for t in operands.tensors(free)
+            if _is_constant(t) or (is_idle and (operands.is_inexact(t) or t.dtype is torch.bool))
+        }
         generator = torch.Generator(CPU).manual_seed(0)
 
         def vary(t: Tensor) -> Operand:
             operand = self.operands[id(t)]
-            if id(t) not in constant:
+            if id(t) not in replaced:
                 return operand
-            values = torch.rand(operand.memory.shape, generator=generator, device=CPU)
-            return operand._replace(memory=(0.1 + 0.8 * values).to(t.dtype))  # in most domains
+            draws = torch.rand(
+                operand.memory.shape, generator=generator, dtype=torch.float32, device=CPU
+            )
+            if t.dtype is torch.bool:
+                values = draws < 0.5
+            elif id(t) in spread:
+                values = (4 * draws - 2) * self._largest_bound()
+            else:
+                values = 0.1 + 0.8 * draws  # in most domains
+            return operand._replace(memory=values.to(t.dtype))
 
-        return self._made(self.op, self.args, self.kwargs, vary) if constant else self
+        return self._made(self.op, self.args, self.kwargs, vary) if replaced else self
+
+    def _may_hold_anything(self, t: Tensor) -> bool:
+        """Integers may be indices or counts, unless they are an in-place op's target."""
+        return operands.is_inexact(t) or self.name.endswith("_")
+
+    def _largest_bound(self) -> float:
+        numbers = (abs(v) for v in self.named.values() if isinstance(v, (int, float)))
+        return min(max([1, *filter(math.isfinite, numbers)]), _LARGEST_BOUND)
 
 
 def can_hold(value: object) -> bool:
@@ -137,13 +166,8 @@ def can_hold(value: object) -> bool:
     )
 
 
-def unexpanded(t: Tensor) -> Tensor:
-    """The part of a tensor in which no element is repeated by a stride of zero."""
-    return t[tuple(slice(None if stride else 1) for stride in t.stride())]
-
-
-def _span(size: tuple[int, ...], stride: tuple[int, ...]) -> int:
-    return 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) if all(size) else 0
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a.dtype is b.dtype and a.equal(b)
 
 
 def _is_constant(t: Tensor) -> bool:

@@ -29,14 +29,18 @@ class Disagreement(NamedTuple):
 
 def find(case: Case, actual: list[Tensor], expected: list[Tensor]) -> Disagreement | None:
     """How two answers to a case differ by more than rounding, if they do."""
+    are_gradients = "output_mask" in case.named  # each of which was asked for
+    if are_gradients and len(actual) < len(expected):
+        return Disagreement(f"{len(actual)} gradients against {len(expected)}")
+    has_by_products = not (are_gradients or case.name.startswith("_foreach"))
     if len(actual) != len(expected):
         return None  # a backend may leave out an optional result
     judge = _Judge(case)
     for index, (mine, theirs) in enumerate(zip(actual, expected, strict=True)):
-        if index and mine.shape != theirs.shape:  # a by-product, which each backend shapes its way
-            if mine.numel() != theirs.numel():
-                continue
+        if index and mine.shape != theirs.shape and mine.numel() == theirs.numel():
             mine = mine.reshape(theirs.shape)
+        elif index and mine.shape != theirs.shape and has_by_products:
+            continue  # each backend keeps its own
         elif mine.shape != theirs.shape:
             return Disagreement(f"shape {list(mine.shape)} against {list(theirs.shape)}")
         elif not index and mine.dtype != theirs.dtype:
@@ -50,7 +54,7 @@ def find(case: Case, actual: list[Tensor], expected: list[Tensor]) -> Disagreeme
 
 def _described(mine: Tensor, theirs: Tensor, total: int) -> Disagreement:
     first = f"{mine[0].item():.8g} against {theirs[0].item():.8g}"
-    error = _finite(mine.to(torch.complex128) - theirs).max().item()
+    error = _finite(mine.to(torch.complex128) - theirs.to(torch.complex128)).max().item()
     return Disagreement(f"{mine.numel()} of {total} values differ, the first {first}", error)
 
 

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mpsshim.checking.patterns import computes_values
+import torch
+
+from mpsshim.checking.patterns import computes_values, may_copy
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals
-from mpsshim.pytorch.internals import LightDispatchMode, OpOverload
+from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch.internals import LightDispatchMode, OpOverload, schema_of
 from mpsshim.pytorch.operands import Args, Kwargs
 
 Proceed = Callable[[OpOverload, Args, Kwargs], Any]
@@ -34,6 +36,7 @@ class Watcher(LightDispatchMode):
         self._handlers: dict[int, Handler] = {}
         self._chain: Proceed = _call
         self._computes: dict[int, bool] = {}  # by id, since an op's hash is computed in Python
+        self._copying: set[int] = set()
         self._thread = _ThreadState()
 
     @classmethod
@@ -80,9 +83,39 @@ class Watcher(LightDispatchMode):
             computes = self._computes[id(op)]
         except KeyError:
             computes = self._computes[id(op)] = computes_values(op)
-        if types or not computes or self._thread.is_paused:
+            if may_copy(op):
+                self._copying.add(id(op))
+        try:
+            if types or self._thread.is_paused:
+                return op(*args, **kwargs) if kwargs else op(*args)
+            if computes:
+                return self._chain(op, args, kwargs or {})
+            if id(op) in self._copying and self._handlers:
+                parts = internals.Key.CompositeImplicitAutograd
+                return self.run(internals.call_kernel, op, parts, *args, **(kwargs or {}))
             return op(*args, **kwargs) if kwargs else op(*args)
-        return self._chain(op, args, kwargs or {})
+        except RuntimeError:
+            rewrapped = _with_numbers_as_tensors(op, args)
+            if rewrapped is None:
+                raise
+        return op(*rewrapped, **(kwargs or {}))
+
+
+def _with_numbers_as_tensors(op: OpOverload, args: Args) -> Args | None:
+    """The arguments of an op on wrapped numbers alone, such as the constants of a traced graph.
+
+    A mode is given them as Python numbers, which most ops then refuse. None for any other call.
+    """
+    if not isinstance(op, OpOverload) or any(True for _ in operands.tensors(args)):
+        return None
+    dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+    rewrapped = tuple(
+        torch.tensor(value, dtype=dtypes[type(value)], device=operands.CPU)
+        if isinstance(argument.type, torch.TensorType) and type(value) in dtypes
+        else value
+        for value, argument in zip(args, schema_of(op).arguments, strict=False)
+    )
+    return rewrapped if any(True for _ in operands.tensors(rewrapped)) else None
 
 
 @contextlib.contextmanager

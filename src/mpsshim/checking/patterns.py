@@ -14,15 +14,18 @@ from mpsshim.pytorch.operands import Args, Kwargs
 
 FIRST_CALLS = 3  # of each pattern; after these, calls 64, 128, 256, ... are checked
 _FIRST_SPOT_CHECK = 64
+_MOST_EARLY_CHECKS = 16  # until a pattern has had these, each new signature is checked too
 _MOST_SIGNATURES = 100_000
 _SMALL = 8  # up to this, each size and each integer argument is a class of its own
 # How `torch.tensor` and `from_numpy` show their result to a mode.
 FROM_DATA = torch.ops.aten.lift_fresh.default
 # Their results are uninitialised memory, views that their schemas do not declare, or no tensors.
 _NO_VALUES = (
-    *("empty", "new_empty", "resize", "_resize", "set_", "_local_scalar", "record_stream"),
+    *("empty", "new_empty", "resize", "_resize", "set_", "record_stream"),
     *("_unsafe_view", "unsafe_split"),
 )
+# Views, or else copies. Only without autograd does a mode see them, instead of their parts.
+_MAY_COPY = ("aten::contiguous", "aten::flatten", "aten::ravel", "aten::reshape", "aten::to")
 _READS_STORAGE = ("as_strided",)  # outside the tensors that they are given
 _PLAIN = (bool, int, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout)
 _PLAIN_TYPES = frozenset(_PLAIN)
@@ -31,16 +34,17 @@ _PLAIN_TYPES = frozenset(_PLAIN)
 class Pattern:
     """The calls of one op whose dtypes, layouts, offsets, sizes and options are of the same classes."""
 
-    __slots__ = ("_calls", "_due", "checks", "remedy")
+    __slots__ = ("_calls", "_due", "_is_new", "checks", "remedy")
 
     def __init__(self) -> None:
         self._calls = self._due = self.checks = 0
+        self._is_new = False
         self.remedy: Any = None
 
     @property
     def has_unchecked_calls(self) -> bool:
-        """Whether a call before the present one went unchecked."""
-        return self.checks >= FIRST_CALLS and self._calls > self.checks + 1
+        """Whether a call like the present one went unchecked."""
+        return self.checks >= FIRST_CALLS and self._calls > self.checks + 1 and not self._is_new
 
     def count_call(self) -> bool:
         """Returns whether this call is to be checked."""
@@ -49,11 +53,17 @@ class Pattern:
 
     def count_check(self) -> None:
         self.checks += 1
+        self._is_new = False
         if self.checks >= FIRST_CALLS:
-            self._due = max(_FIRST_SPOT_CHECK, 2 * self._calls)
+            self._due = max(_FIRST_SPOT_CHECK, 1 << self._calls.bit_length())
 
     def check_next_call(self) -> None:
         self._due = 0
+
+    def count_signature(self) -> None:
+        """A fault can begin at any size or offset, and not only where a class does."""
+        if self.checks < _MOST_EARLY_CHECKS:
+            self._due, self._is_new = 0, True
 
 
 class Patterns:
@@ -77,6 +87,8 @@ class Patterns:
                 pattern = self._classify(op, args, kwargs)
             except (RuntimeError, TypeError):  # it has no strides, or its sizes are symbolic
                 return None
+        if pattern is not None:
+            pattern.count_signature()
         if len(self._by_signature) > _MOST_SIGNATURES:
             self._by_signature.clear()
         self._by_signature[tuple(parts)] = pattern
@@ -89,7 +101,8 @@ class Patterns:
     def _classify(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Pattern | None:
         found = list(operands.tensors((args, kwargs)))
         on_mps = any(t.is_mps for t in found) or operands.names_mps(kwargs.get("device"))
-        if not (on_mps and can_rerun(op) and all(t.layout is torch.strided for t in found)):
+        layouts = {kwargs.get("layout") or torch.strided, *(t.layout for t in found)}
+        if not (on_mps and can_rerun(op) and layouts == {torch.strided}):
             return None
         key = (id(op), *map(_class_of, args), *kwargs, *map(_class_of, kwargs.values()))
         return self._by_class.setdefault(key, Pattern())
@@ -109,7 +122,7 @@ def _describe(values: Any, parts: list[object]) -> None:
         elif kind is Tensor or kind is Parameter or isinstance(value, Tensor):
             offset = value.storage_offset()
             parts += value.dtype, value.shape, value.stride(), value.is_mps, value.is_conj()
-            parts.append(offset and 4 + offset % 4)
+            parts.append(offset and 4 * offset.bit_length() + offset % 4)
         else:
             parts.append(kind)
 
@@ -155,6 +168,11 @@ def computes_values(op: OpOverload) -> bool:
     return not (
         op.namespace == "aten" and schema_of(op).name.removeprefix("aten::").startswith(_NO_VALUES)
     )
+
+
+@functools.cache
+def may_copy(op: OpOverload) -> bool:
+    return isinstance(op, OpOverload) and schema_of(op).name in _MAY_COPY
 
 
 def can_rerun(op: OpOverload) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from mpsshim.base import versions
 from mpsshim.base.stderr import say
-from mpsshim.checking import rerun
+from mpsshim.checking import patterns, rerun
 from mpsshim.checking.case import Case
 from mpsshim.ops import cpu_forms
 
@@ -32,14 +32,21 @@ def run(device):
     args = [$args]
     result = torch.ops.$op(*args, $kwargs)
     results = result if isinstance(result, (list, tuple)) else [result]
-    return [t.cpu() for t in (*results, *memory) if isinstance(t, torch.Tensor)]
+    return [torch.as_tensor(t).cpu() for t in (*results, *memory) if t is not None]
 
 
 on_mps = run("mps")
 on_cpu = $expected
 print("mps:", on_mps, "cpu:", on_cpu, sep="\\n")
-torch.testing.assert_close(on_mps[: len(on_cpu)], on_cpu, equal_nan=True, $tolerances)
+$check
 ''')
+_SAME_VALUES = "torch.testing.assert_close(on_mps[: len(on_cpu)], on_cpu, equal_nan=True, {})"
+_SAME_DISTRIBUTION = """\
+mine, theirs = on_mps[0].double(), on_cpu[0].double()
+points = theirs.flatten().sort().values[:: 1 + theirs.numel() // 100]
+distance = max(abs((mine <= x).sum() - (theirs <= x).sum()) for x in points) / theirs.numel()
+assert not mine.isnan().any(), "some values were not drawn"
+assert distance <= max((20 / theirs.numel()) ** 0.5, 0.05), "the distributions differ\""""
 
 
 def mention(case: Case, what: str, folder: Path, error: float = 0) -> str:
@@ -67,6 +74,8 @@ def _write(case: Case, what: str, folder: Path, error: float) -> Path:
     device = "a simulated MPS device" if versions.is_simulated() else "MPS"
     seen = f"Seen with torch {torch.__version__} on {device}, macOS {versions.macos_version()}."
     about = f"{what}\n\n{seen} This script needs only torch."
+    tolerances = f"rtol=0, atol={error / 2:.3g}" if error else "rtol=1e-3, atol=1e-4"
+    is_random = patterns.is_random(case.op, case.args, case.kwargs)
     script = _SCRIPT.substitute(
         about="\n".join(f"# {line}".rstrip() for line in about.splitlines()),
         load=_store(stored, path),
@@ -75,7 +84,7 @@ def _write(case: Case, what: str, folder: Path, error: float) -> Path:
         args=", ".join(_source(case, value) for value in case.args),
         kwargs=", ".join(f"{key}={_source(case, value)}" for key, value in case.kwargs.items()),
         expected=expected,
-        tolerances=f"rtol=0, atol={error / 2:.3g}" if error else "rtol=1e-3, atol=1e-4",
+        check=_SAME_DISTRIBUTION if is_random else _SAME_VALUES.format(tolerances),
     )
     path.write_text(script, encoding="utf-8")
     return path

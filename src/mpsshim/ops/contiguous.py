@@ -37,8 +37,9 @@ def on_fresh_operands(
 def keeping_layout(op: OpOverload, args: Args, kwargs: Kwargs, via: Function | None = None) -> Any:
     """`on_fresh_operands`, with a pointwise result laid out as its input is, so that views work."""
     result = on_fresh_operands(op, args, kwargs, via)
-    is_pointwise = torch.Tag.pointwise in op.tags and kwargs.get("memory_format") is None
-    if not (is_pointwise and isinstance(result, Tensor)) or operands.targets(op, args, kwargs):
+    is_pointwise = torch.Tag.pointwise in op.tags or operands.name_of(op) == "aten::_to_copy"
+    keeps_layout = is_pointwise and kwargs.get("memory_format") in (None, torch.preserve_format)
+    if not (keeps_layout and isinstance(result, Tensor)) or operands.targets(op, args, kwargs):
         return result
     like = next((t for t in operands.tensors(args) if t.shape == result.shape), result)
     if like.is_contiguous():

@@ -5,10 +5,13 @@ import threading
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from mpsshim.base import settings
 from mpsshim.base.stderr import nearest, warn
 from mpsshim.ops import contiguous, cpu_fallback, cpu_forms
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
 from mpsshim.pytorch import internals, kernels, operands
 from mpsshim.recording import events
@@ -25,6 +28,7 @@ _NEEDED_BY_THE_FALLBACK = {
     "resize",
 }
 _thread = threading.local()
+_handlers: dict[str, kernels.Handler] = {}  # by the overload's name
 _patches: dict[str, None] = {}  # the patches that have called `install`
 
 
@@ -40,6 +44,8 @@ def can_force(name: str) -> bool:
 
 @shared
 def _register(edits: Edits) -> None:
+    if settings.words(CONTIGUOUS_OPS) or settings.words(CPU_OPS):
+        edits.wrap(torch.library.Library, "impl", _register_under_the_remedy)
     for variable in (CONTIGUOUS_OPS, CPU_OPS):
         for word in settings.words(variable):
             namespace = word.partition("::")[0].lower() if "::" in word else "aten"
@@ -74,9 +80,31 @@ def _force(edits: Edits, variable: str, word: str, namespace: str) -> None:
     elif variable == CONTIGUOUS_OPS:
         for name in movable:
             kernels.intercept(edits, name, _on_fresh_operands, rank=9)
+            edits.put(_handlers, name, _on_fresh_operands)
     else:
         for name in (*movable, *cpu_forms.backward_ops_of(base)):
             kernels.intercept(edits, name, _on_cpu, rank=10, above_autograd=True)
+            edits.put(_handlers, name, _on_cpu)
+
+
+def _register_under_the_remedy(
+    impl: Function, library: Any, /, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any
+) -> Any:
+    """Give the remedy to a kernel that the program registers later, since it replaces ours."""
+    name = op_name.name() if isinstance(op_name, internals.OpOverload) else str(op_name)
+    name = f"{library.ns}::{name.rpartition('::')[2].removesuffix('.default')}"
+    is_for_mps = (dispatch_key or library.dispatch_key) == "MPS"
+    if not is_for_mps or name not in _handlers or fn is torch.library.fallthrough_kernel:
+        return impl(library, op_name, fn, dispatch_key, **options)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if name not in _handlers:  # the patch has been turned off
+            return fn(*args, **kwargs)
+        keys = args[: int(options.get("with_keyset", False))]
+        native = functools.partial(fn, *keys)
+        return _handlers[name](kernels.resolve(name), native, *args[len(keys) :], **kwargs)
+
+    return impl(library, op_name, kernel, dispatch_key, **options)
 
 
 def _on_cpu(op: internals.OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Give each call its pattern's remedy, and find that remedy on the calls that are checked."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,8 @@ class Healer:
                 if fault is None:
                     break
                 trial.restore(question.case, args, kwargs)
+                if fault.is_refusal and _writes_what_it_reads(op, args, kwargs):
+                    return current.call(op, args, kwargs)
             first = first or fault
             if fault.is_refusal and _mixes_devices(question.case):
                 return current.call(op, args, kwargs)
@@ -89,7 +92,7 @@ class Healer:
         outcome = f"it now {remedy.words}" if remedy else "no remedy helped, so it stays wrong"
         if is_late:
             outcome += ", but earlier calls may have been wrong"
-        if remedy and forced.can_force(fault.case.name):
+        if remedy and remedy.variable and forced.can_force(fault.case.name):
             advice = op_settings.advice(remedy.variable, name, "make the repair permanent")
         else:
             advice = "keep MPSSHIM_HEAL=1" if remedy else "run this program on the CPU"
@@ -119,11 +122,25 @@ def _probe_for(question: Question) -> Question | None:
     """What to try on scratch memory first. A random op is not, since that would use up numbers."""
     if question.expected is None:
         return None
-    varied = question.case.varied()
-    try:
-        return question if varied is question.case else Question(varied, rerun.on_cpu(varied))
-    except Exception:
-        return question
+    for answer in (question.expected, []):  # wide values first, unless they leave the op's domain
+        varied = question.case.varied(answer)
+        if varied is question.case:
+            break
+        with contextlib.suppress(Exception):
+            expected = rerun.on_cpu(varied)
+            if not answer or not any(t.isnan().any() for t in expected):
+                return Question(varied, expected)
+    return question
+
+
+def _writes_what_it_reads(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
+    """Whether torch may rightly refuse the call for an overlap, which a case's copies do not have."""
+    given = list(operands.tensors((args, kwargs)))
+    return any(
+        t is not target and operands.share_memory(t, target)
+        for target in operands.targets(op, args, kwargs)
+        for t in given
+    )
 
 
 def _mixes_devices(case: Case) -> bool:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from mpsshim.base.exceptions import StrictError
-from mpsshim.checking import answers, comparison, patterns, rerun
-from mpsshim.checking.case import Case, Operand, can_hold, unexpanded
+from mpsshim.checking import answers, comparison, draws, patterns, rerun, transfers
+from mpsshim.checking.case import Case, Operand, can_hold
 from mpsshim.checking.mode import hidden
+from mpsshim.checking.transfers import unexpanded
 from mpsshim.dtypes import policy
 from mpsshim.patches.heal.remedies import Remedy
 from mpsshim.pytorch import errors
@@ -64,9 +65,14 @@ def for_real(
         )
     with hidden():
         if marked is not None and marked.isnan().any():
-            return result, Fault(case, "left its target unwritten")
-        if expected is None or not can_hold(result):
+            return result, Fault(Case.of(case.op, args, kwargs), "left its target unwritten")
+        if not can_hold(result):
             return result, None
+        if _is_misplaced(result, kwargs):
+            return result, Fault(case, "left its result on the wrong device")
+        if expected is None:
+            is_wrong = rerun.quietly(lambda: draws.are_implausible(case, result))
+            return result, Fault(case, "drew from the wrong distribution") if is_wrong else None
         found = comparison.find(case, answers.of(case, args, kwargs, result), expected)
     return result, found and Fault(case, f"disagreed with the CPU ({found.how})", found.error)
 
@@ -77,7 +83,11 @@ def restore(case: Case, args: Args, kwargs: Kwargs) -> None:
         saved = answers.written(case, case.args, case.kwargs)
         for target, before in zip(answers.written(case, args, kwargs), saved, strict=True):
             if target.shape == before.shape:  # otherwise it is an `out=` that has been resized
-                unexpanded(target).copy_(unexpanded(before).contiguous())
+                transfers.write(target, before)
+
+
+def _is_misplaced(result: Any, kwargs: Kwargs) -> bool:
+    return isinstance(result, Tensor) and result.is_mps and kwargs.get("device") == CPU
 
 
 def _upload(operand: Operand) -> Tensor:
