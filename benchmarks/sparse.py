@@ -18,5 +18,8 @@ def ratio(cells, genes):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    # Until glibc has freed one large block it gives each batch's pages back to the system, and
+    # either way's time is then mostly page faults.
+    torch.empty(2**24, dtype=torch.uint8)
     sizes = ((128, 2000), (512, 20_000))
     print(json.dumps({f"{c} cells by {g} genes, 10% not zero": ratio(c, g) for c, g in sizes}))

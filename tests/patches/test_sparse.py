@@ -111,6 +111,12 @@ def through_a_layer(device):
     return padded, layer.weight.grad
 
 
+def through_attention(device):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).to(device).eval()
+    with torch.no_grad():
+        return layer(x := nested(device)), layer.self_attn(x, x, x, need_weights=False)[0]
+
+
 def in_a_module(device):
     module = nn.Module()
     module.register_buffer("adjacency", DENSE.to_sparse_csr())
@@ -205,6 +211,7 @@ PROGRAMS = {
         torch.nested.as_nested_tensor([ramp(d, 2), ramp(d, 3)]).to_padded_tensor(0.0),
     ],
     "nested, through a layer": through_a_layer,
+    "nested, through attention": through_attention,
     "in a module": in_a_module,
     "saved": lambda d: [saved(d), saved("cpu", map_location=d), saved(d, map_location=d)],
 }

@@ -10,7 +10,7 @@ import torch
 from mpsshim.dtypes import policy
 from mpsshim.dtypes.entry.install import wrap_entry_points
 from mpsshim.dtypes.hosted import layouts
-from mpsshim.patches.sparse import coo, embeddings, entries
+from mpsshim.patches.sparse import attention, coo, embeddings, entries
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals, quirks
 
@@ -21,6 +21,7 @@ def apply(edits: Edits) -> None:
     wrap_entry_points(edits)  # for checkpoints
     edits.put(layouts.hosted_by, edits.name, None)
     entries.install(edits)
+    attention.install(edits)
     if quirks.mps_has_coo():
         coo.cover_missing_ops(edits)
     else:
