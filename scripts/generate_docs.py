@@ -83,15 +83,15 @@ It also widens float8 to float16, and before macOS 14 bfloat16 to float32. Forwa
 
 Calls that every step makes (`linear`, `layer_norm`, attention, matrix products, losses and copies)
 are wrapped in Python, and the other ops are intercepted in the dispatcher. A TorchScript call that
-is given an MPS tensor gets both kinds of remedy, except those for copies. Direct calls of
-`torch.ops.aten`, as in an exported program, `torch._foreach_copy_` and the products inside `einsum`
-get only the second kind. No remedy that runs on the device waits for the GPU, except that a non-
-blocking copy becomes a blocking one.
+is given an MPS tensor, and an exported program, get both kinds of remedy, except those for copies.
+Your own calls of `torch.ops.aten`, `torch._foreach_copy_` and the products inside `einsum` get only
+the second kind. No remedy that runs on the device waits for the GPU, except that a non-blocking copy
+becomes a blocking one. The patch also warns once if two threads use MPS.
 
 The last affected release is inferred from the date of each fix, and the first from the first report.
 That the gamma functions cause the NaNs seen in Pyro and cell2location, and `softplus` those in spline
 flows, is inferred too: the reports fit, and nobody has confirmed it on a Mac. Other wrong results
-have been reported for MPS; [`verify`](checking.md#verify) finds those that affect your run.
+have been reported for MPS; [`heal`](checking.md#heal) repairs those that affect your run.
 """
 
 
