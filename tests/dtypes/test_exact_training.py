@@ -158,6 +158,15 @@ def test_checkpointing_in_a_region_that_has_ended(reentrant, monkeypatch):
     assert_as_on_cpu(program)
 
 
+def test_checkpointing_saves_a_constant():
+    def program(device):
+        x = leaf(device)
+        checkpoint(torch.mul, x.detach() + 1, x, use_reentrant=False).sum().backward()
+        return x.grad
+
+    assert_as_on_cpu(program)
+
+
 OPTIMIZERS = [
     (name, option)
     for name, kind in vars(torch.optim).items()

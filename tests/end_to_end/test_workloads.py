@@ -47,7 +47,12 @@ WORKLOADS = {
     ),
     "lightning": ("lightning", FLOAT64, "narrow_float64", {"first": 1e-4, "mse": 5e-3, "r2": 1e-2}),
     "scvi_sparse": ("scvi", SPARSE, None, {"last": 1.5, "separation": 0.03}),
-    "geometric": ("torch_geometric", SPARSE, "sparse", {"last": 1e-4, "accuracy": 0.01}),
+    "geometric": (
+        "torch_geometric",
+        SPARSE,
+        "sparse missing_ops",
+        {"last": 1e-4, "accuracy": 0.01},
+    ),
     "torchdiffeq": ("torchdiffeq", FLOAT64, "narrow_float64", {"last": 1e-4, "matrix_error": 1e-3}),
 }
 OTHER_MODE = {"nflows": "exact", "deepsensor": "narrow"}

@@ -19,6 +19,7 @@ make_subclass = find(_PART, ":Tensor._make_subclass")
 MAKE_SUBCLASS = place(_PART, ":Tensor._make_subclass")
 FUNCTION_BASE = find(_PART, "autograd.function:_SingleLevelFunction")
 CHECKPOINT_FORWARD = "_checkpoint_without_reentrant_generator"  # in torch.utils.checkpoint
+CHECKPOINT_CHECKS = "_allowed_determinism_checks_to_fns"  # there too
 DATA: Any = vars(TensorBase)["data"]
 storage_of = TensorBase.untyped_storage  # below any wrapper
 _is_excluded = find(_PART, ":_C._dispatch_tls_is_dispatch_key_excluded")

@@ -231,6 +231,16 @@ def _saved_tensors(node: Any) -> Any:
 
 def _cover_checkpoints(edits: Edits, module: Any) -> None:
     edits.wrap(module, subclasses.CHECKPOINT_FORWARD, _checkpoint)
+    checks = getattr(module, subclasses.CHECKPOINT_CHECKS, {})
+    if describe := checks.get("default"):
+        edits.on_undo(lambda: checks.update(default=describe))
+        checks["default"] = functools.partial(_describe_saved, describe)
+
+
+def _describe_saved(describe: Function, t: Tensor) -> Any:
+    """A saved tensor is described once inside an op and once outside, and the two must agree."""
+    with without_subclasses():
+        return describe(t)
 
 
 def _checkpoint(start: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
