@@ -9,7 +9,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.simulator  # a Mac's kernels round differently; run sweeps/opinfo.py there by hand
 @pytest.mark.parametrize(
-    ("dtype", "mode"), [("float32", "auto"), ("float64", "narrow"), ("float64", "exact")]
+    ("dtype", "mode"),
+    [
+        ("float32", "auto"),
+        pytest.param("float64", "narrow", marks=pytest.mark.installation),
+        ("float64", "exact"),
+    ],
 )
 def test_every_op_matches_the_cpu(dtype, mode):
     done = command(SWEEPS / "opinfo.py", dtype, MPSSHIM=1, MPSSHIM_FLOAT64=mode)
