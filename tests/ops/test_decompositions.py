@@ -142,6 +142,11 @@ def test_antialiased_resizing_backward(mode, options):
     check(lambda t: F.interpolate(t, mode=mode, antialias=True, **options), leaf(2, 2, 9, 11))
 
 
+def test_antialiased_resizing_backward_where_a_scale_leaves_a_side_as_it_is():
+    options = {"scale_factor": (1.1, 2), "mode": "bilinear", "antialias": True}
+    check(lambda t: F.interpolate(t, **options), leaf(1, 2, 4, 5), on_device=False)
+
+
 def test_a_nan_gradient_stays_in_its_window():
     grad = torch.ones(1, 1, 4, 4)
     grad[..., 0, 0] = NAN

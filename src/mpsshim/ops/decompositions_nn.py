@@ -107,6 +107,9 @@ def antialiased_backward(forward_name: str) -> Callable[..., Tensor]:
             raise ValueError
         if max(*input_size[2:], *size) ** 2 > _MOST_ELEMENTS:
             raise ValueError
+        sides = zip(input_size[2:], size, (scale_h, scale_w), strict=True)
+        if any(n == out and scale not in (None, 1) for n, out, scale in sides):
+            raise ValueError  # the forward op skips such a side, and the CPU's backward does not
 
         def weights(n: int, out: int, scale: float | None) -> Tensor:
             identity = torch.eye(n, dtype=torch.float32, device=grad.device)[None, None]

@@ -30,7 +30,7 @@ def adaptive_average(x: Tensor, sizes: Sequence[int]) -> Tensor:
             -1, index.shape
         )
         sums = windows.masked_fill(index >= ends, 0).sum(-1)
-        result = (sums / (ends - starts).squeeze(1).to(sums.dtype)).movedim(-1, dim)
+        result = (sums / (ends - starts).squeeze(1).float()).movedim(-1, dim)
     return result.to(x.dtype).contiguous()
 
 

@@ -11,13 +11,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, process_groups, quirks
-
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
+from mpsshim.pytorch import internals, process_groups
 
 
 def unneeded() -> str | None:
@@ -42,23 +39,6 @@ def _install(edits: Edits) -> None:
     pending.install(edits)
     calls.install(edits)
     edits.wrap(*process_groups.DEVICE_MODULE, _device_module)
-    if not quirks.mps_has_coo():
-        edits.wrap(nn.parallel.DistributedDataParallel, "__init__", _data_parallel)
-
-
-def _data_parallel(
-    init: Function, wrapper: Any, /, module: nn.Module, *args: Any, **kwargs: Any
-) -> None:
-    """Look up a row of each table whose gradient is sparse, before the reducer hooks into it.
-
-    The `sparse` patch hosts such a table at its first use, and the reducer would lose it then.
-    """
-    for layer in module.modules():
-        if isinstance(layer, _TABLES) and layer.sparse and layer.weight.is_mps:
-            with torch.enable_grad():
-                row = torch.zeros(1, dtype=torch.int64, device="mps")
-                nn.functional.embedding(row, layer.weight, sparse=True)
-    init(wrapper, module, *args, **kwargs)
 
 
 def _device_module(find: Function, /, device_type: str = "cuda") -> Any:
