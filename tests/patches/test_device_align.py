@@ -107,7 +107,7 @@ SOLVES = {
 
 @pytest.mark.parametrize("name", SOLVES)
 def test_a_kernel_that_checks_no_devices_never_sees_two(name):
-    mpsshim.enable("device_align")
+    mpsshim.enable("device_align", "missing_ops")  # `solve` has a kernel from torch 2.7
     same(SOLVES[name](lambda t: t.to("mps")), SOLVES[name](lambda t: t))
 
 

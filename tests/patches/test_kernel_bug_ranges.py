@@ -56,7 +56,8 @@ def test_the_ranges_agree(names):
 def test_every_bug_and_every_row_is_paired_and_links_its_evidence():
     assert set(" ".join(PAIRS).split()) == {fault.name for fault in BUGS}
     for row in ROWS:
-        assert row.fault.startswith(tuple(PAIRS.values()))
+        # The simulator crashes on mixed devices in its device check, which is no row of a table.
+        assert row.fault.startswith((*PAIRS.values(), "a CPU operand crashes"))
         assert row.link.startswith("https://github.com/pytorch/pytorch/")
 
 

@@ -4,12 +4,11 @@ import threading
 
 import pytest
 import torch
-from helpers import mps
+from helpers import TORCH, mps
 
 import mpsshim
 from mpsshim import simulator
 from mpsshim.patches.kernel_bugs import threads
-from mpsshim.pytorch import kernels
 
 pytestmark = pytest.mark.simulator
 
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.simulator
 )
 @pytest.mark.parametrize("devices", [("cpu", "mps"), ("mps", "cpu")])
 def test_a_solver_refuses_two_devices_instead_of_crashing(solve, devices):
-    if solve is torch.linalg.solve and kernels.is_missing("aten::_linalg_solve_ex"):
+    if solve is torch.linalg.solve and TORCH < 7:
         pytest.skip("this torch has no such kernel")
     a, b = (torch.eye(2, device=device) for device in devices)
     with pytest.raises(simulator.SimulatedAbort), simulator.surviving_aborts():

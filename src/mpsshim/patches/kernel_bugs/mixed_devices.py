@@ -20,7 +20,7 @@ def _refuse(call: Call) -> NoReturn:
 
 ROWS = (
     Workaround(
-        "solvers crash on a CPU operand",
+        "a CPU operand crashes the solvers",
         f"{GITHUB}/issues/142048",
         ops="linalg_solve_triangular triangular_solve _linalg_solve_ex linalg_lu_solve "
         "_cholesky_solve_helper",
@@ -28,7 +28,7 @@ ROWS = (
         remedy=_refuse,
     ),
     Workaround(
-        "kernels written in Metal crash on a CPU operand",
+        "a CPU operand crashes kernels written in Metal",
         f"{GITHUB}/issues/142048",
         ops="linalg_cross searchsorted bucketize",
         when=_has_cpu_operand,
