@@ -60,6 +60,7 @@ LONG = (
     "cell2location",
     "deepsensor",
     "geometric",
+    "neuralprocesses",
     "scvi_sparse",
     "sbi_npe",
     "sbi_vi",

@@ -70,8 +70,8 @@ class Program:
 
 
 @pytest.fixture
-def program(tmp_path):
-    made = Program(tmp_path)
+def program(tmp_path_factory):
+    made = Program(tmp_path_factory.mktemp("p"))  # short, since a forkserver's socket lies in it
     yield made
     assert made.litter() == []
 

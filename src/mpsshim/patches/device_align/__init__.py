@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import has_torch_function
 
 from mpsshim.base import mps_errors, versions
 from mpsshim.dtypes import policy
@@ -88,9 +89,26 @@ def probe() -> None:
 
 def _align_before_call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Look before calling: MPS has no common device check, and some kernels crash on a CPU tensor."""
-    if has_cpu_operand_beside_mps(function, args, kwargs):
+    if _may_be_mixed(args, kwargs) and has_cpu_operand_beside_mps(function, args, kwargs):
         return aligned(function, args, kwargs)
     return _retry_on_device_error(function, *args, **kwargs)
+
+
+def _may_be_mixed(args: operands.Args, kwargs: operands.Kwargs) -> bool:
+    """A quick look, which most calls pass. One with a handler is seen again when that makes it."""
+    values = (*args, *kwargs.values()) if kwargs else args
+    if has_torch_function(values):
+        return False
+    on_cpu = None
+    for value in values:
+        if isinstance(value, Tensor):
+            if on_cpu is None:
+                on_cpu = value.is_cpu
+            elif value.is_cpu is not on_cpu:
+                return True
+        elif isinstance(value, (list, tuple)):
+            return True
+    return False
 
 
 def _retry_on_device_error(function: Function, /, *args: Any, **kwargs: Any) -> Any:
