@@ -10,7 +10,7 @@ from mpsshim.dtypes.modes import float64
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.patch import Patch, State
 from mpsshim.runtime.activation import activate as _activate
-from mpsshim.runtime.error_hints import watch_ipython as _watch_ipython
+from mpsshim.runtime.activation import load_into_shell as _load_into_shell
 from mpsshim.runtime.manager import disable, disabled, enable, status
 from mpsshim.runtime.report import report
 
@@ -33,8 +33,7 @@ __all__ = [
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext mpsshim`."""
-    enable()
-    _watch_ipython(shell)
+    _load_into_shell()
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -74,7 +74,7 @@ def test_the_report_counts_work_and_crossings_by_line():
     line = min(line for _, line in counts)
     assert counts[("cpu", line)] == counts[("moved", line + 1)] == 3
     assert all(event.site.startswith(__file__) for event in recorded())
-    assert "crossed between the GPU and the CPU 3 times" in mpsshim.report().summary()
+    assert "between devices or processes (3 times" in mpsshim.report().summary()
 
 
 @pytest.mark.usefixtures("exact")

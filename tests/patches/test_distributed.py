@@ -149,4 +149,4 @@ def test_torchrun_with_loader_workers_reaches_the_cpus_weights(tmp_path):
     assert actual["device"] == "mps:0" and actual["losses"][-1] < actual["losses"][0]
     for figure in ("losses", "weights"):
         assert actual[figure] == pytest.approx(expected[figure], abs=1e-4)
-    assert done.stderr.count("allreduce went through the CPU") == 2, done.stderr  # at two lines
+    assert done.stderr.count("mpsshim: summary") == done.stderr.count("[copied]") == 1, done.stderr

@@ -67,7 +67,7 @@ def test_it_trains_to_the_cpus_weights_through_all_of_them_at_once():
         mpsshim.enable("heal")
         same(train("mps"), on_cpu(80), rtol=0, atol=2e-5)
     (advice,) = {finding.advice.partition(" to ")[0] for finding in findings()}
-    assert advice in mpsshim.report().summary()
+    assert advice.removeprefix("set") in mpsshim.report().summary()
     given = {variable: ops.split(",") for variable, ops in re.findall(r"(\w+)=(\S+)", advice)}
     for (name, _), variable in FAULTS.values():
         assert name.partition(".")[0] in given[variable] + given["MPSSHIM_CPU_OPS"]
@@ -372,5 +372,5 @@ def test_the_command_and_its_summary(tmp_path):
     words = ("-m", "mpsshim", "run", "--heal", "--disable", "kernel_bugs", path)
     done = command(*words, MPSSHIM_VERIFY_DIR=tmp_path)
     assert done.stdout.strip() == "True" and "model.py:5" in done.stderr
-    assert "set MPSSHIM_CONTIGUOUS_OPS=lgamma to" in done.stderr
+    assert "Set MPSSHIM_CONTIGUOUS_OPS=lgamma to" in done.stderr and "[repaired]" in done.stderr
     assert re.search(r"reproduction: \S+repro_lgamma\S+py", done.stderr)

@@ -181,7 +181,7 @@ def test_torchvision():
             return x.grad.cpu()
         assert gradient("mps").equal(gradient("cpu"))
     """
-    assert "torchvision::" in run(code, MPSSHIM=1).stderr
+    assert "torchvision::" in run(code, MPSSHIM=1, MPSSHIM_LOG="verbose").stderr
 
 
 @pytest.mark.parametrize(

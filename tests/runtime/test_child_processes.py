@@ -16,7 +16,7 @@ import multiprocessing, os, signal, subprocess, sys, time, mpsshim, mpsshim.even
 
 def work(times=1, name=None):
     for _ in range(times):
-        mpsshim.events.record("test", "cpu", "work", nbytes=8, name=name)
+        mpsshim.events.record("test", "narrowed", "work", nbytes=8, name=name)
 
 def start(role, **options):
     return subprocess.Popen([sys.executable, __file__, role], **options)
@@ -90,7 +90,7 @@ def test_a_child_is_counted_however_it_ends(program, end, report):
     """
     done = program.run(code, **({} if report else {"MPSSHIM_REPORT": None}))
     assert done.stderr.count("mpsshim:") == 1
-    assert "work: parent, child, last [test, 7x, 56 B]" in done.stderr
+    assert "work: parent, child, last (7 times)" in done.stderr
     assert not report or program.count() == 7
 
 
@@ -152,7 +152,7 @@ def test_a_child_that_outlives_its_parent(program, waits):
             outlive(int(role))
             work(10)
     """
-    assert "11x" in program.run(code).stderr and program.count() == 12
+    assert "(11 times)" in program.run(code).stderr and program.count() == 12
 
 
 @pytest.mark.simulator
@@ -193,7 +193,7 @@ def test_a_stale_parent(program):
     ended = program.run("print(os.environ['MPSSHIM_PARENT'])").stdout.strip()
     for stale in (ended, f"{os.getpid()}:abc:x:{program.report}", "[1]", '{"folder": 1}'):
         program.report.unlink()
-        assert "1x" in program.run("work()", MPSSHIM_PARENT=stale).stderr
+        assert ": work\n" in program.run("work()", MPSSHIM_PARENT=stale).stderr
         assert program.count() == 1
 
 
@@ -228,7 +228,7 @@ def test_the_next_run_clears_up_after_one_that_was_killed(program, report):
     settings = {} if report else {"MPSSHIM_REPORT": None}
     program.run("work(5); os._exit(0)", **settings)
     assert list(program.home.glob("tmp/*")) == []
-    assert "1x" in program.run("work()", **settings).stderr
+    assert ": work\n" in program.run("work()", **settings).stderr
     assert not report or program.count() == 1
 
 
@@ -240,7 +240,7 @@ def test_totals_that_a_caller_keeps_itself(program, end):
         if role == "parent":
             start("child").wait()
         else:
-            event = mpsshim.events.record("test", "cpu", "work")
+            event = mpsshim.events.record("test", "narrowed", "work")
             event.count += 4
             {end}
     """
@@ -258,4 +258,4 @@ def test_cleared_events_are_not_reported(program):
 def test_children_are_counted_without_a_cache(program):
     blocker = script(program.home / "a-file", "")
     code = "work(); role == 'parent' and start('child').wait()"
-    assert "2x" in program.run(code, MPSSHIM_REPORT=None, XDG_CACHE_HOME=blocker).stderr
+    assert "(2 times)" in program.run(code, MPSSHIM_REPORT=None, XDG_CACHE_HOME=blocker).stderr

@@ -131,7 +131,7 @@ def test_reloading_a_library_or_the_shim():
         print(normal.StandardNormal([1]).to("mps")._log_z.dtype, mpsshim.status()["nflows"].state)
     """
     done = run(code, MPSSHIM_MODULE_TO=0, MPSSHIM_NARROW_FLOAT64=0)
-    assert done.stdout.split() == ["torch.float32", "applied"] and done.stderr.count("entry") == 1
+    assert done.stdout.split() == ["torch.float32", "applied"] and done.stderr.count("summary") == 1
 
 
 @pytest.mark.parametrize(

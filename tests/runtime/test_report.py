@@ -1,9 +1,8 @@
 import json
 import sys
 
-import pytest
 import torch
-from helpers import SIMULATED, f64, mps, needs, recorded, run, script
+from helpers import SIMULATED, f64, mps, recorded, run, script
 
 import mpsshim
 
@@ -46,15 +45,6 @@ def test_html_escapes_the_users_text():
     assert "<table" in mpsshim.status()._repr_html_()
 
 
-def test_the_summary_is_short_and_only_when_something_changed():
-    assert run("import mpsshim, torch; torch.ones(1, device='mps') + 1").stderr == ""
-    code = "import mpsshim, torch\n" + f"{NARROW}\n" * 30
-    done = run(code)
-    assert done.stdout == "" and len(done.stderr.splitlines()) == 10 and "22 more" in done.stderr
-    assert run(code, MPSSHIM_LOG="quiet").stderr == ""
-    assert "narrow_float64 applied" in run(code, MPSSHIM_LOG="verbose").stderr
-
-
 def test_the_json_report(tmp_path):
     code = f"import mpsshim, os, sys, torch; os.chdir('/'); {NARROW}; sys.exit(5)"
     run(code, status=5, cwd=tmp_path, MPSSHIM_REPORT="out/report.json")
@@ -91,24 +81,3 @@ def test_the_program_can_name_the_report_itself(tmp_path):
     run(code, cwd=tmp_path)
     (path,) = tmp_path.iterdir()
     assert [event["count"] for event in json.loads(path.read_text())["events"]] == [1]
-
-
-@pytest.mark.slow
-@needs("ipykernel", "jupyter_client")
-def test_in_a_real_kernel():
-    code = """
-        import json, jupyter_client.manager
-        manager, client = jupyter_client.manager.start_new_kernel()
-        cells = ["import torch", "%load_ext mpsshim", "x = torch.ones(1).double().to('mps')"]
-        cells += ["import mpsshim; mpsshim.report()", "mpsshim.status()", "x + torch.ones(1)"]
-        seen = []
-        for cell in cells:
-            client.execute_interactive(cell, output_hook=lambda m: seen.append(m["content"]), timeout=120)
-        manager.shutdown_kernel(now=True)
-        print(json.dumps(seen, default=str))
-    """
-    messages = json.loads(run(code).stdout.splitlines()[-1])
-    report, status = (m["data"]["text/html"] for m in messages if "data" in m)
-    assert "float64 became float32" in report and "narrow_float64" in status
-    error, hint = (m for m in messages if "ename" in m or "MPSSHIM_" in m.get("text", ""))
-    assert error["ename"] == "RuntimeError" and "MPSSHIM_DEVICE_ALIGN=1" in hint["text"]

@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -62,9 +63,27 @@ def test_run_refuses_clearly(words, message):
     assert message in cli("run", *words, status=2).stderr
 
 
+def assert_fits_80_columns(text):
+    assert [line for line in text.splitlines() if len(line) > 80] == []
+
+
+@pytest.fixture(autouse=True)
+def narrow_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+@pytest.mark.parametrize("words", [[], ["run"], ["list"], ["doctor"], ["demo"]])
+def test_help(words):
+    text = cli(*words, "--help").stdout
+    assert_fits_80_columns(text)
+    assert text.startswith(" ".join(["usage: mpsshim", *words]))
+
+
 def test_list(tmp_path):
-    lines = cli("list", MPSSHIM_CUDA="yes", MPSSHIM_REPORT=tmp_path / "r.json").stdout.splitlines()
-    rows = {line.split()[0]: line for line in lines if line.strip()}
+    text = cli("list", MPSSHIM_CUDA="yes", MPSSHIM_REPORT="r.json", cwd=tmp_path).stdout
+    assert_fits_80_columns(text)
+    entries = re.split(r"\n+(?=\S)", text)
+    rows = {entry.split()[0]: " ".join(entry.split()) for entry in entries}
     assert {p.name for p in BUILT_IN} | {
         v.name for v in settings.VARIABLES if v.is_for_users
     } <= set(rows)
@@ -90,7 +109,9 @@ def test_doctor_shows_each_probe_failing_and_then_passing(request, monkeypatch, 
     findings = json.loads(capsys.readouterr().out)
     monkeypatch.setattr(doctor, "examine", lambda: findings)
     doctor.main(argparse.Namespace(json=False))
-    assert "float64_promotion" in capsys.readouterr().out.partition("Faults of")[2]
+    text = capsys.readouterr().out
+    assert_fits_80_columns(text)
+    assert "float64_promotion" in text.partition("Faults of")[2] and "Nothing is broken" in text
     assert findings["activates"] and findings["problems"] == []
     for probe in findings["probes"]:
         needed = probe["patch"] != "grad_scaler" or TORCH < 8
@@ -132,6 +153,7 @@ def test_a_missing_pth_and_a_shadowed_sitecustomize(install, tmp_path):
     script(tmp_path / "other/sitecustomize.py", "")
     options = {"python": python, "PYTHONPATH": tmp_path / "other", "cwd": tmp_path}
     text = cli("doctor", status=1, MPSSHIM_SIMULATE=None, **options).stdout
+    text = " ".join(text.split())
     assert "mpsshim.pth is missing" in text and "is shadowed by" in text
     path = script(tmp_path / "s.py", f"import torch; torch.ones(1).double().to('mps'); {WHO}")
     done = cli("run", path, "x", status=4, **options)

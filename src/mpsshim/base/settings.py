@@ -33,49 +33,59 @@ class Variable(NamedTuple):
 VARIABLES = (
     Variable(
         "MPSSHIM",
-        "1, 0",
-        "1 activates at start-up; 0 keeps everything off, even after `import mpsshim` or `enable()`",
+        "1 or 0",
+        "1 turns mpsshim on in every Python that starts. 0 keeps it off, even after "
+        "`import mpsshim` or `enable()`.",
     ),
     Variable(
         "MPSSHIM_FLOAT64",
-        "auto (default), exact, narrow",
-        "what float64 on MPS becomes: `exact` keeps it, on the CPU; `narrow` makes it float32; "
-        "`auto` narrows except where a library is known to need it",
+        "auto (the default), exact or narrow",
+        "`exact` keeps float64, on the CPU. `narrow` makes it float32. `auto` narrows except where "
+        "a library is known to need float64.",
     ),
     Variable(
         "MPSSHIM_STRICT",
-        "precision, cpu, patches; 1 for all",
-        "raise `StrictError` on damaged values, on a CPU fallback that you did not ask for, "
-        "or when a patch fails; comma-separated",
+        "a list of precision, cpu and patches, or 1 for all",
+        "This raises `StrictError` on damaged values, on a CPU fallback that you did not ask for, "
+        "or when a patch fails.",
     ),
-    Variable("MPSSHIM_LOG", "quiet, summary (default), verbose", "what goes to stderr"),
-    Variable("MPSSHIM_REPORT", "a path", "write the report there as JSON at exit"),
+    Variable(
+        "MPSSHIM_LOG",
+        "quiet, summary (the default) or verbose",
+        "This says how much mpsshim prints to stderr.",
+    ),
+    Variable("MPSSHIM_REPORT", "a path", "The report is written there at exit, as JSON."),
     Variable(
         "MPSSHIM_CPU_OPS",
-        "op names",
-        "comma-separated ops to run on the CPU although MPS has a kernel; needs `missing_ops`, `heal` or `verify`",
+        "op names, with commas between them",
+        "These ops run on the CPU although MPS has a kernel. This needs the patch `missing_ops`, "
+        "`heal` or `verify`.",
     ),
     Variable(
         "MPSSHIM_CONTIGUOUS_OPS",
-        "op names",
-        "comma-separated ops that stay on MPS and get fresh contiguous operands; needs one of the same patches",
+        "op names, with commas between them",
+        "These ops stay on MPS and get fresh contiguous operands. This needs one of the same patches.",
     ),
     Variable(
-        "MPSSHIM_SIMULATE", "1, 0", "provide a simulated `mps` device; independent of MPSSHIM"
+        "MPSSHIM_SIMULATE",
+        "1 or 0",
+        "1 provides a simulated `mps` device on Linux, whether mpsshim is on or not.",
     ),
     Variable(
         "MPSSHIM_SIMULATE_MACOS",
         "a version",
-        "the macOS version that the simulator imitates; default: the newest",
+        "The simulator imitates this macOS, and by default the newest.",
     ),
     Variable(
         "MPSSHIM_VERIFY_DIR",
         "a folder",
-        "where `verify` and `heal` write their reproductions; for `heal` the default is `~/.cache/mpsshim/reproductions`",
+        "`verify` and `heal` write their reproductions there. For `heal` the default is "
+        "`~/.cache/mpsshim/reproductions`.",
     ),
     Variable(
         "MPSSHIM_PARENT", "", "tells child processes who reports for them", is_for_users=False
     ),
+    Variable("MPSSHIM_RUN", "", "the process that `mpsshim run` became", is_for_users=False),
 )
 
 

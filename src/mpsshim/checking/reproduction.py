@@ -12,6 +12,7 @@ from mpsshim.base.stderr import say
 from mpsshim.checking import patterns, rerun
 from mpsshim.checking.case import Case
 from mpsshim.ops import cpu_forms
+from mpsshim.recording.formatting import REPRODUCTION
 
 _INLINE_ELEMENTS = 500  # larger inputs go in a file beside the script
 _SCRIPT = string.Template('''\
@@ -52,7 +53,7 @@ assert distance <= max((20 / theirs.numel()) ** 0.5, 0.05), "the distributions d
 def mention(case: Case, what: str, folder: Path, error: float = 0) -> str:
     """Write the script, and return the words that point to it. `error` is the fault's size."""
     try:
-        return f" (reproduction: {_write(case, what, folder, error)})"
+        return f"{REPRODUCTION}{_write(case, what, folder, error)})"
     except OSError as failure:
         say(f"mpsshim: warning: no reproduction can be written in {folder}: {failure.strerror}")
         return ""

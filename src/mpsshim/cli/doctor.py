@@ -7,25 +7,24 @@ import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from mpsshim.base import settings
 from mpsshim.base.release import __version__
 from mpsshim.cli import install_checks, subprocesses
+from mpsshim.cli.doctor_text import Record, print_findings
 from mpsshim.cli.listing import is_installed
-from mpsshim.cli.output import print_table
 from mpsshim.patching.patch import Patch
 from mpsshim.runtime import discovery, need
 
-Record = dict[str, Any]
-
 
 def main(options: argparse.Namespace) -> int:
+    if not options.json:
+        print("Checking; this can take a few minutes.\n", flush=True)
     findings = examine()
     if options.json:
         print(json.dumps(findings, indent=2))
     else:
-        _print(findings)
+        print_findings(findings)
     return 1 if findings["problems"] else 0
 
 
@@ -123,37 +122,3 @@ def _assumptions() -> list[Record]:
             records.append({**case, **outcome, "holds": holds})
         if not aborted or records[-1]["name"] == "listed_kernels_exist":
             return records
-
-
-def _print(findings: Record) -> None:
-    system = {**findings["system"], "MPSSHIM=1 activates": findings["activates"]}
-    words = {True: "yes", False: "no", None: "none"}
-    print_table(
-        "System", ("", ""), [(key, words.get(value, value)) for key, value in system.items()]
-    )
-    if findings["probes"]:
-        rows = [
-            (p["patch"], p["verdict"], (p["without_patch"] or "")[:110], p["with_patch"] or "")
-            for p in findings["probes"]
-        ]
-        print_table("Probes", ("patch", "verdict", "all patches off", "this patch on"), rows)
-    else:
-        print("No MPS device, so no probes ran. MPSSHIM_SIMULATE=1 provides a simulated one.")
-    if findings["assumptions"]:
-        _print_assumptions(findings["assumptions"], system["simulated"])
-    for problem in findings["problems"]:
-        print(f"PROBLEM: {problem}")
-    if not findings["problems"]:
-        print("Nothing is broken.")
-
-
-def _print_assumptions(assumptions: list[Record], is_simulated: bool) -> None:
-    where = "the simulator itself" if is_simulated else "this Mac"
-    present = [(a["name"], a["failure"][:110]) for a in assumptions if a["failure"]]
-    print_table(f"Faults of {where}, without mpsshim", ("fault", "what happened"), present)
-    wrong = [a for a in assumptions if not a["holds"]]
-    held = len(assumptions) - len(wrong)
-    print(f"{held} of the simulator's {len(assumptions)} assumptions hold on {where}.")
-    for a in wrong:
-        assumed = "fail" if a["assumed_to_fail"] else "work"
-        print(f"  {a['name']}: assumed to {assumed}; {a['failure'] or 'works'}")

@@ -4,31 +4,26 @@ import argparse
 import contextlib
 import importlib.util
 
-from mpsshim.base import settings
-from mpsshim.cli.output import print_table
+from mpsshim.base import settings, tables
+from mpsshim.cli.output import print_heading, print_wrapped
 from mpsshim.patching.patch import Patch
 from mpsshim.runtime import discovery, need
+
+_INDENT = 4
 
 
 def main(options: argparse.Namespace) -> int:
     with contextlib.suppress(ImportError):
         importlib.import_module("torch")
-    patches, broken = discovery.discover()
-    rows = [
-        (name, settings.variable_of(name), _value(patch), _need(patch), patch.summary)
-        for name, patch in patches.items()
-    ]
-    rows += [(name, "", "", "failed", why) for name, why in broken.items()]
-    print_table("Patches", ("patch", "variable", "value", "needed here", "job"), rows)
-    print_table(
-        "Variables",
-        ("variable", "value", "takes", "meaning"),
-        [
-            (v.name, settings.read(v.name) or "(unset)", v.values, v.meaning)
-            for v in settings.VARIABLES
-            if v.is_for_users
-        ],
-    )
+    print_wrapped("Patches. Set a patch's variable to auto, on or off.")
+    print()
+    _print_patches()
+    print_heading("Other variables.")
+    print()
+    for variable in settings.VARIABLES:
+        if variable.is_for_users:
+            print_wrapped(f"{variable.name}  {settings.read(variable.name) or '(unset)'}")
+            print_wrapped(f"{variable.meaning} It takes {variable.values}.", indent=_INDENT)
     return 0
 
 
@@ -36,13 +31,26 @@ def is_installed(patch: Patch) -> bool:
     return importlib.util.find_spec(patch.package) is not None
 
 
-def _value(patch: Patch) -> str:
-    return settings.mode(patch.name) or f"{patch.default} (default)"
+def _print_patches() -> None:
+    """A row for each, and below the row what the patch does."""
+    patches, broken = discovery.discover()
+    rows, texts = [], []
+    for name, patch in patches.items():
+        reason = _why_not_needed(patch)
+        needed = "no" if reason else "opt-in" if patch.default == "off" else "yes"
+        value = settings.mode(name) or f"{patch.default} (default)"
+        rows.append((name, settings.variable_of(name), value, needed))
+        texts.append(f"{patch.summary} (not needed: {reason})" if reason else patch.summary)
+    rows += [(name, "", "", "failed") for name in broken]
+    texts += broken.values()
+    header, *lines = tables.as_text(("PATCH", "VARIABLE", "VALUE", "NEEDED HERE"), rows).split("\n")
+    print(header)
+    for line, text in zip(lines, texts, strict=True):
+        print(line)
+        print_wrapped(text, indent=_INDENT)
 
 
-def _need(patch: Patch) -> str:
+def _why_not_needed(patch: Patch) -> str | None:
     if not is_installed(patch):
-        return f"no: {patch.package} is not installed"
-    if reason := need.why_not_needed(patch):
-        return f"no: {reason}"
-    return "opt-in" if patch.default == "off" else "yes"
+        return f"{patch.package} is not installed"
+    return need.why_not_needed(patch)

@@ -1,20 +1,35 @@
-"""Tables for the terminal. The only module that imports rich."""
+"""Text for the terminal, wrapped to its width. A pipe gets 80 columns."""
 
-import sys
-from collections.abc import Iterable, Sequence
+import shutil
+import textwrap
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+_WIDEST = 100  # longer lines are hard to read
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
-    for index, name in enumerate(header):
-        table.add_column(name, no_wrap=index == 0, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    console = Console(width=None if sys.stdout.isatty() else 200)  # a pipe is for grep
-    console.print(table)
-    console.print()
+def print_wrapped(text: str, label: str = "", indent: int = 0) -> None:
+    """A paragraph, indented, with a label in the margin of its first line.
+
+    Paths and names are never broken, so that they can be copied.
+    """
+    width = min(shutil.get_terminal_size().columns, _WIDEST) - 1
+    lines = textwrap.wrap(
+        text,
+        width,
+        initial_indent=label.ljust(indent),
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    print("\n".join(lines) or label)
+
+
+def print_pairs(pairs: list[tuple[str, str]]) -> None:
+    """Labels in one column, and their texts in another."""
+    indent = max((len(label) for label, _ in pairs), default=0) + 4
+    for label, text in pairs:
+        print_wrapped(text, f"  {label}", indent)
+
+
+def print_heading(title: str) -> None:
+    print()
+    print_wrapped(title)

@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _variables(options: argparse.Namespace) -> dict[str, str]:
-    variables = {"MPSSHIM": "0" if settings.all_off() else "1"}
+    variables = {"MPSSHIM": "0" if settings.all_off() else "1", "MPSSHIM_RUN": str(os.getpid())}
     for flag in ("simulate", "strict", "heal", "verify"):
         if getattr(options, flag):
             variables[f"MPSSHIM_{flag.upper()}"] = "1"

@@ -13,7 +13,7 @@ from mpsshim.patching import warning_frames
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import plain_to, without_dispatch_modes, without_torch_function
 from mpsshim.pytorch.operands import has_values
-from mpsshim.recording import callsites
+from mpsshim.recording import callsites, events
 
 EXACT_INTEGERS = 2**24  # float32 has every whole number up to here
 _COARSE = 2**20  # from here float32 moves in steps of 1/8 or more, as it does for Julian dates
@@ -50,14 +50,16 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
     if (strict or call not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
         (file, line), user = sites
         called = f" (called from {user[0]}:{user[1]})" if user != sites[0] else ""
+        target = str(dtype).removeprefix("torch.")
+        what = f"narrowing {f'{name} ' if name else ''}to {target} {problem}"
         message = (
-            f"{file}:{line}{called}: narrowing {f'{name} ' if name else ''}to "
-            f"{str(dtype).removeprefix('torch.')} {problem}. Rescale or centre the data first, "
+            f"{file}:{line}{called}: {what}. Rescale or centre the data first, "
             f"or {settings.EXACT_REMEDY}"
         )
         if strict:
             raise StrictError(f"MPSSHIM_STRICT=precision: {message}")
         warning_frames.warn_at(frame, message, PrecisionWarning)
+        events.record("narrow_float64", "note", what, message="damaged", sites=sites)
         _warned.add(call)
     return cast
 

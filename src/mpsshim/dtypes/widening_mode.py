@@ -57,7 +57,7 @@ def call_in_float64(function: Function, args: Args, kwargs: Kwargs) -> Any:
     if device != CPU:
         what = f"{getattr(function, '__qualname__', 'a function')} ran in float64 on the CPU"
         size, seconds = copies.nbytes + operands.nbytes(result), time.perf_counter() - started
-        events.record(_NAME, "cpu", what, nbytes=size, seconds=seconds)
+        events.record(_NAME, "cpu", what, nbytes=size, seconds=seconds, message="float64-on-cpu")
     return result
 
 

@@ -32,26 +32,30 @@ BUILT_IN = (
         "a module with float64 or complex128 state moves to MPS",
         errors=r"from the 'SparseMPS' backend",
     ),
-    _patch("missing_ops", "ops with no MPS kernel run", errors=mps_errors.MISSING_OP),
+    _patch(
+        "missing_ops",
+        "an op that MPS lacks is built from other ops, or sent to the CPU",
+        errors=mps_errors.MISSING_OP,
+    ),
     _patch(
         "kernel_limits",
-        "ops whose MPS kernel refuses some inputs run",
+        "a call that an MPS kernel refuses is made in another way",
         errors=f"{mps_errors.REFUSED_INPUT}|{mps_errors.UNSUPPORTED_DTYPE}",
     ),
     _patch(
         "kernel_bugs",
-        "ops known to give wrong values, or to abort, give the right ones",
+        "MPS kernels that are known to give wrong values or to abort are avoided",
         errors=mps_errors.KERNEL_BUG,
     ),
     _patch(
         "torch_api",
-        "corners of torch's Python API that assume CPU or CUDA work on MPS",
+        "parts of torch that assume the CPU or CUDA, such as generators, accept MPS",
         errors=mps_errors.TORCH_API,
     ),
     _patch("torch_float64", "VonMises and WeightedRandomSampler get the float64 that they rely on"),
     _patch(
         "sparse",
-        "sparse and nested tensors that MPS cannot hold work there, kept on the CPU",
+        "sparse and nested tensors can be moved to MPS; the CPU keeps those that it cannot hold",
         errors=r"from the '(Sparse|SparseCsr|NestedTensor)MPS' backend|'new_compressed_tensor' from the 'mps"
         r"|storage_device\.is_cpu",
     ),
@@ -65,6 +69,7 @@ BUILT_IN = (
         "torch.distributed works on MPS tensors, through gloo and the CPU",
         errors=r"No backend type associated with device type mps|The operator 'c10d::",
     ),
+    _patch("gpu_use", "watches whether the run uses the GPU, so that the summary can say"),
     _patch("grad_scaler", "GradScaler works on MPS", versions="<2.8"),
     _library(
         "nflows",

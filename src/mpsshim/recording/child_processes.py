@@ -19,6 +19,7 @@ from mpsshim.recording.journal import Journal
 from mpsshim.recording.run_folder import RunFolder
 
 VARIABLE = "MPSSHIM_PARENT"
+TOLD = "this process printed a summary of its own"
 
 
 @dataclasses.dataclass
@@ -76,13 +77,19 @@ class Member:
         """Whether such an ancestor's summary will appear where this process's would."""
         return _stderr() in (self.run.lineage[a] for a in self._reporting_ancestors())
 
-    def received(self, from_all: bool = False) -> list[Event]:
-        """The events of this process's descendants, or of all the other processes of the run."""
+    def received(self, from_all: bool = False, untold_only: bool = False) -> list[Event]:
+        """The events of this process's descendants, or of all the other processes of the run.
+
+        `untold_only` leaves out those that one of them has printed a summary of.
+        """
         if self._folder is None:
             return []
         others = (p for p in self._folder.journals() if p != self._folder.journal_of(self.id))
-        journals = map(journal.read, others)
-        return [e for j in journals if from_all or self.id in j.lineage for e in j.events]
+        journals = [j for j in map(journal.read, others) if from_all or self.id in j.lineage]
+        if untold_only:
+            tellers = {j.lineage[-1] for j in journals if any(e.what == TOLD for e in j.events)}
+            journals = [j for j in journals if tellers.isdisjoint(j.lineage)]
+        return [event for j in journals for event in j.events]
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
@@ -149,9 +156,9 @@ def member() -> Member | None:
     return _member
 
 
-def received() -> list[Event]:
+def received(untold_only: bool = False) -> list[Event]:
     """The events of this process's descendants so far."""
-    return _member.received() if _member else []
+    return _member.received(untold_only=untold_only) if _member else []
 
 
 def new_run() -> Run:

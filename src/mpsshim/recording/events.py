@@ -11,7 +11,8 @@ from mpsshim.base import settings
 from mpsshim.base.stderr import say
 from mpsshim.recording import callsites
 
-Kind = Literal["narrowed", "cpu", "workaround", "moved", "finding"]
+# A note is no change, only a fact for the summary. The table and the JSON report leave notes out.
+Kind = Literal["narrowed", "cpu", "workaround", "moved", "finding", "note"]
 Origin = Literal["requested", "data"]  # of a dtype: the code named it, or it came with the data
 
 MAX_NAMES = 50
@@ -19,7 +20,7 @@ MAX_NAMES = 50
 
 @dataclasses.dataclass
 class Event:
-    """One kind of change at one call site. These fields are the JSON report's."""
+    """One kind of change at one call site. The JSON report has all these fields but the last."""
 
     patch: str
     kind: Kind
@@ -32,6 +33,7 @@ class Event:
     count: int = 0
     bytes: int = 0
     seconds: float = 0.0
+    message: str | None = None  # its name in `messages`, if its kind does not tell
 
     def add(self, other: "Event") -> None:
         self.count += other.count
@@ -68,6 +70,7 @@ def record(
     name: str | None = None,
     origin: Origin | None = None,
     advice: str | None = None,
+    message: str | None = None,
     sites: callsites.Sites | None = None,
 ) -> Event:
     """Count one change at `sites`, or else the caller's line. `what` must not vary from step to step."""
@@ -80,8 +83,8 @@ def record(
         event = _events.get(key)
         if event is None:
             site, user_site = (f"{file}:{line}" for file, line in sites)
-            event = _events[key] = Event(patch, kind, what, origin, site, user_site, advice)
-            new = True
+            event = Event(patch, kind, what, origin, site, user_site, advice, message=message)
+            _events[key], new = event, kind != "note"
         event.count += 1
         event.bytes += nbytes
         event.seconds += seconds
@@ -117,6 +120,15 @@ on_clear: list[Callable[[], None]] = []  # for those who keep an event, or remem
 
 
 def snapshot() -> list[Event]:
+    """Copies of this process's changes."""
+    return [event for event in _copies() if event.kind != "note"]
+
+
+def notes() -> list[Event]:
+    return [event for event in _copies() if event.kind == "note"]
+
+
+def _copies() -> list[Event]:
     with _lock:
         return [dataclasses.replace(e, names=list(e.names)) for e in _events.values()]
 

@@ -7,7 +7,7 @@ line is the one from which that line was first reached.
 import sys
 from types import CodeType, FrameType
 
-from mpsshim.recording import callsites, events, formatting
+from mpsshim.recording import callsites, events
 from mpsshim.recording.events import Event
 
 PATCH = "float64"  # in the report; the mode is a setting rather than a patch
@@ -60,8 +60,25 @@ def count_op(nbytes: int) -> None:
 def record(kind: events.Kind, what: str, nbytes: int) -> Event:
     """An op does not say why its operands are hosted, so it counts as float64 if any tensor is."""
     if _hosted == {_SPARSE}:
-        return events.record(_SPARSE, kind, _FOR_SPARSE[what], nbytes=nbytes)
-    return events.record(PATCH, kind, what, nbytes=nbytes)
+        patch, what = _SPARSE, _FOR_SPARSE[what]
+    else:
+        patch = PATCH
+    message = f"{patch}-on-cpu" if kind == "cpu" else None
+    return events.record(patch, kind, what, nbytes=nbytes, message=message)
+
+
+def record_narrowed(what: str, nbytes: int) -> None:
+    """Count float64 that was narrowed although the mode is exact, since it met float32."""
+    advice = "to keep float64, call .double() on the model or on the other operands"
+    events.record(
+        PATCH,
+        "narrowed",
+        what,
+        nbytes=nbytes,
+        origin="data",
+        advice=advice,
+        message="float32-model",
+    )
 
 
 def note_sparse() -> None:
@@ -84,7 +101,7 @@ def note_chooser(patch: str) -> None:
     if patch not in _choosers:
         _choosers.add(patch)
         advice = "MPSSHIM_FLOAT64=narrow would use float32 on the GPU instead"
-        events.record(patch, "cpu", CHOSE_EXACT, advice=advice)
+        events.record(patch, "cpu", CHOSE_EXACT, advice=advice, message="float64-on-cpu")
 
 
 def note_device_round(allocated: int) -> None:
@@ -98,7 +115,10 @@ def verdict(found: list[Event]) -> list[Event]:
         return []
     busiest = max((e for e in found if e.what == RAN_ON_CPU), key=lambda event: event.bytes)
     advice = "run it on the CPU, or use float32 where that is enough"
-    return [Event(PATCH, "cpu", GPU_IDLE, None, busiest.site, busiest.user_site, advice, count=1)]
+    sites = (busiest.site, busiest.user_site)
+    return [
+        Event(PATCH, "cpu", GPU_IDLE, None, *sites, advice, count=1, message="gpu-gave-nothing")
+    ]
 
 
 def _gpu_was_idle(found: list[Event]) -> bool:
@@ -115,33 +135,6 @@ def _gpu_was_idle(found: list[Event]) -> bool:
     downloaded = sum(event.bytes for event in found if event.what == DOWNLOADED)
     on_device = max(_device_bytes + held_now, downloaded)
     return sum(event.bytes for event in ran) > _NEARLY_ALL * on_device
-
-
-def exact_would_avoid(event: Event) -> bool:
-    return event.kind == "narrowed" and event.patch != PATCH
-
-
-def is_routine(event: Event) -> bool:
-    """Whether the summary folds this event into `summary_lines`."""
-    return event.what in (RAN_ON_CPU, DOWNLOADED, UPLOADED) and event.patch == PATCH
-
-
-def summary_lines(found: list[Event]) -> list[str]:
-    """The float64 work and the crossings, each on one line that names where most of it was."""
-    lines = []
-    for whats, text in (
-        ((RAN_ON_CPU,), "{} float64 ops ran on the CPU"),
-        ((DOWNLOADED, UPLOADED), "data crossed between the GPU and the CPU {} times"),
-    ):
-        by_line: dict[str, int] = {}
-        for event in filter(is_routine, found):
-            if event.what in whats:
-                by_line[event.user_site] = by_line.get(event.user_site, 0) + event.count
-        if by_line:
-            busiest = formatting.short(max(by_line, key=by_line.__getitem__))
-            where = "at" if len(by_line) == 1 else f"at {len(by_line)} lines, most at"
-            lines.append(f"{text.format(f'{sum(by_line.values()):,}')} {where} {busiest}")
-    return lines
 
 
 def _start_afresh() -> None:

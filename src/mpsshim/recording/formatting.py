@@ -2,9 +2,12 @@
 
 import os
 
+from mpsshim.base import shell
+from mpsshim.recording import messages
 from mpsshim.recording.events import Event, Origin
 
-HEADER = ("kind", "what", "names", "count", "size", "time", "line", "your line", "advice")
+REPRODUCTION = " (reproduction: "  # ends a finding's advice, with a path and a bracket
+HEADER = ("message", "what", "names", "count", "size", "time", "line", "your line", "advice")
 _ORIGINS: dict[Origin | None, str] = {
     None: "",
     "requested": ", asked for by the code",
@@ -13,23 +16,43 @@ _ORIGINS: dict[Origin | None, str] = {
 
 
 def describe(event: Event) -> str:
-    """An event on one line."""
-    figures = ", ".join(filter(None, (f"{event.count}x", _size(event.bytes), _time(event.seconds))))
-    names = f": {_names(event, 3)}" if event.names else ""
+    """An event on one line, with all its figures."""
+    figures = (f"{event.count}x", _size(event.bytes), duration(event.seconds))
     advice = f"; {event.advice}" if event.advice else ""
-    line = f"{place(event.site, event.user_site)}: {_what(event)}{names}"
-    return " ".join(f"{line} [{event.patch}, {figures}]{advice}".splitlines())
+    line = f"{_line(event)} [{event.patch}, {', '.join(filter(None, figures))}]{advice}"
+    return " ".join(line.splitlines())
+
+
+def plain(event: Event) -> str:
+    """An event for the summary, which gives the advice apart."""
+    count = f" ({times(event.count)})" if event.count > 1 else ""
+    return f"{_line(event)}{count}{split_advice(event)[1]}"
+
+
+def split_advice(event: Event) -> tuple[str, str]:
+    """What to do, and the words that point to a reproduction."""
+    advice, marker, path = (event.advice or "").partition(REPRODUCTION)
+    return advice, marker + path
+
+
+def printable(line: str) -> str:
+    """With line breaks and terminal codes, which a user's names may hold, written as escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
 
 
 def cells(event: Event) -> tuple[str, ...]:
     """An event as a row under `HEADER`."""
     return (
-        event.kind,
+        messages.name_of(event),
         _what(event),
         _names(event, 8),
         str(event.count),
         _size(event.bytes),
-        _time(event.seconds),
+        duration(event.seconds),
         short(event.site),
         short(event.user_site),
         event.advice or "",
@@ -42,13 +65,21 @@ def place(site: str, user_site: str) -> str:
 
 
 def short(site: str) -> str:
-    """A path from its package or from the working folder."""
+    """A notebook's cell, or a path from its package or from the working folder."""
+    file, _, line = site.rpartition(":")
+    if cell := shell.cell_of(file):
+        return f"cell {cell}, line {line}"
     if "site-packages" + os.sep in site:
         return site.rpartition("site-packages" + os.sep)[2]
     try:
         return site.removeprefix(os.getcwd() + os.sep)
     except OSError:
         return site
+
+
+def _line(event: Event) -> str:
+    names = f": {_names(event, 3)}" if event.names else ""
+    return f"{place(event.site, event.user_site)}: {_what(event)}{names}"
 
 
 def _what(event: Event) -> str:
@@ -66,7 +97,7 @@ def _size(nbytes: int) -> str:
     return f"{nbytes} B" if nbytes else ""
 
 
-def _time(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if not seconds:
         return ""
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"

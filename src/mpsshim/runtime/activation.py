@@ -6,7 +6,7 @@ from types import ModuleType
 
 from mpsshim.base import settings
 from mpsshim.patching import import_hooks
-from mpsshim.runtime import at_exit, error_hints, manager
+from mpsshim.runtime import at_exit, error_hints, intent, manager, notebook
 
 
 @functools.cache
@@ -15,11 +15,20 @@ def activate() -> None:
     import_hooks.watch("torch", _start_simulator)  # first: torch remembers "MPS is not available"
     if settings.all_off():
         return
+    intent.note_import()
     at_exit.install()
     import_hooks.watch("torch", lambda torch: error_hints.install())
+    import_hooks.watch("torch", lambda torch: notebook.install())
     manager.install()
     # A program may import the simulator itself, after the patches have found no device.
     import_hooks.watch("mpsshim_simulator", lambda simulator: manager.reconcile())
+
+
+def load_into_shell() -> None:
+    """The shim may have started before the shell did, or have been unloaded."""
+    intent.note_request()
+    notebook.install()
+    manager.enable()
 
 
 def _start_simulator(torch: ModuleType) -> None:

@@ -12,6 +12,7 @@ from mpsshim.base.stderr import say
 from mpsshim.patching import import_hooks
 from mpsshim.recording import child_processes, events, float64_work, report_file
 from mpsshim.recording.child_processes import Member
+from mpsshim.runtime import intent, notebook, summary
 from mpsshim.runtime.report import Report, report
 
 _MULTIPROCESSING = "multiprocessing.util"
@@ -71,15 +72,30 @@ def _finish() -> None:
     if member is None or not member.has_entered:
         return
     events.update_mirror()
+    if notebook.is_watched():
+        notebook.show_what_is_new(is_last=True)
     with member.leaving():
         own = report()
-        is_shown_by_parent, has_parent = member.shares_stderr(), member.has_parent()
+        is_shown_elsewhere = member.shares_stderr() or notebook.is_watched()
+        text = None if is_shown_elsewhere else _last_words(own)
+        has_parent = member.has_parent()
+        if text and has_parent:
+            events.record("mpsshim", "note", child_processes.TOLD)
         if not has_parent:
             _write(member, events.snapshot())
     if not (has_parent or member.run.report) and settings.path("MPSSHIM_REPORT"):
         _write_where_asked_later(own)
-    if own.events and not is_shown_by_parent and settings.log_level() != "quiet":
-        say(own.summary())
+    if text:
+        say(text)
+
+
+def _last_words(own: Report) -> str | None:
+    """A program that died of an error may not have come to its use of the GPU."""
+    if settings.log_level() == "quiet":
+        return None
+    has_died = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    by_name = intent.is_by_name() and not has_died
+    return summary.if_worth_saying(own.entries, by_name=by_name, is_over=True)
 
 
 def _write_where_asked_later(own: Report) -> None:

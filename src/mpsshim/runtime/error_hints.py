@@ -5,9 +5,9 @@ import re
 import sys
 from typing import Any
 
-from mpsshim.base import mps_errors, settings, versions
+from mpsshim.base import mps_errors, settings, shell, versions
 from mpsshim.base.stderr import say
-from mpsshim.recording import events, float64_work
+from mpsshim.recording import events, messages
 from mpsshim.runtime import manager, need
 
 _LONGEST_CHAIN = 10  # a chain of causes can be a cycle
@@ -15,28 +15,21 @@ _hinted: int | None = None  # the id of the last error that was looked at
 
 
 def install() -> None:
-    """Look at the fatal error as the program exits, and at each error of an interactive shell.
+    """Look at the fatal error as the program exits, and at each error of Python's own prompt.
 
     A script's `sys.excepthook` is left alone, because consoles behave differently once it is set.
     """
     atexit.register(_at_exit)
-    if not (versions.mps_available() or versions.is_cuda_build()):
-        return
-    if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
-        watch_ipython(shell)
-    elif sys.flags.interactive or hasattr(sys, "ps1"):
+    has_gpu = versions.mps_available() or versions.is_cuda_build()
+    is_at_prompt = sys.flags.interactive or hasattr(sys, "ps1")
+    if has_gpu and is_at_prompt and not shell.current():
         previous = sys.excepthook
 
         def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
             previous(kind, error, traceback)
-            _print_hint(error)
+            print_hint(error)
 
         sys.excepthook = excepthook
-
-
-def watch_ipython(shell: Any) -> None:
-    if _after_cell not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("post_run_cell", _after_cell)
 
 
 def hint(error: BaseException | None) -> str | None:
@@ -56,7 +49,7 @@ def hint(error: BaseException | None) -> str | None:
 
 
 def _has_narrowed() -> bool:
-    return any(map(float64_work.exact_would_avoid, events.snapshot()))
+    return "float32" in map(messages.name_of, events.snapshot())
 
 
 def _text(error: BaseException) -> str:
@@ -66,18 +59,14 @@ def _text(error: BaseException) -> str:
         return ""
 
 
-def _print_hint(error: BaseException | None) -> None:
+def print_hint(error: BaseException | None) -> None:
     global _hinted
     _hinted = id(error)
     if settings.log_level() != "quiet" and (line := hint(error)):
         say(line)
 
 
-def _after_cell(result: Any) -> None:
-    _print_hint(getattr(result, "error_in_exec", None))
-
-
 def _at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if id(error) != _hinted:
-        _print_hint(error)
+        print_hint(error)

@@ -18,6 +18,7 @@ from mpsshim.patching import collector, import_hooks, warning_frames, yaml_dumps
 from mpsshim.patching.edits import Edits, one_batch
 from mpsshim.patching.patch import Patch, State, Status, StatusTable
 from mpsshim.patching.shared_edits import shared
+from mpsshim.recording import events
 from mpsshim.runtime import discovery, need
 
 
@@ -237,7 +238,9 @@ def _report_failures(failures: list[str]) -> None:
     if failures and settings.strict("patches"):
         raise StrictError(f"MPSSHIM_STRICT=patches, and a patch failed: {'; '.join(failures)}")
     for failure in failures:
-        warn(f"a patch failed and is left off: {failure}")
+        what = f"a patch failed and is left off: {failure}"
+        warn(what)
+        events.record("mpsshim", "note", what, message="patch-failed")
 
 
 def _renew_lock() -> None:

@@ -4,20 +4,22 @@ import dataclasses
 import sys
 from typing import Any
 
-from mpsshim.base import settings, tables, versions
+from mpsshim.base import tables, versions
 from mpsshim.base.release import __version__
 from mpsshim.recording import child_processes, events, float64_work, formatting, op_settings
 from mpsshim.recording.events import Event
-from mpsshim.runtime import discovery, manager, need
+from mpsshim.runtime import discovery, manager, need, summary
 
 FORMAT_VERSION = 1
-SUMMARY_LINES = 10
 
 _NOTHING = "mpsshim has changed nothing."
 
 
 class Report:
-    """Findings come first, then changes by time on the CPU, by bytes and by count."""
+    """Findings come first, then changes by time on the CPU, by bytes and by count.
+
+    `events` has the changes, and `entries` the summary's notes as well.
+    """
 
     def __init__(self, found: list[Event]) -> None:
         merged: dict[tuple[object, ...], Event] = {}
@@ -25,7 +27,8 @@ class Report:
             key = (event.patch, event.kind, event.what, event.origin, event.site, event.user_site)
             if merged.setdefault(key, event) is not event:
                 merged[key].add(event)
-        self.events = sorted(op_settings.joined(list(merged.values())), key=_cost, reverse=True)
+        self.entries = sorted(op_settings.joined(list(merged.values())), key=_cost, reverse=True)
+        self.events = [event for event in self.entries if event.kind != "note"]
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
@@ -44,24 +47,12 @@ class Report:
             "patches": {
                 n: {"state": str(s.state), "reason": s.reason} for n, s in manager.status().items()
             },
-            "events": [dataclasses.asdict(event) for event in self.events],
+            "events": [_as_json(event) for event in self.events],
         }
 
     def summary(self) -> str:
-        """At most ten lines."""
-        device = " (simulated MPS device)" if versions.is_simulated() else ""
-        count = len(self.events)
-        title = f"mpsshim: {count} {'entry' if count == 1 else 'entries'} for this run{device}"
-        if any(map(float64_work.exact_would_avoid, self.events)):
-            title += f"; {settings.EXACT_REMEDY}"
-        folded = [f"  {line}" for line in float64_work.summary_lines(self.events)]
-        others = [event for event in self.events if not float64_work.is_routine(event)]
-        room = SUMMARY_LINES - 1 - len(folded)
-        shown = others if len(others) <= room else others[: room - 1]
-        lines = [title, *(f"  {formatting.describe(event)}" for event in shown), *folded]
-        if left := len(others) - len(shown):
-            lines.append(f"  and {left} more; MPSSHIM_REPORT=report.json lists all")
-        return "\n".join(lines)
+        """Can the numbers be trusted, what is there to do, and did it run on the GPU?"""
+        return summary.text(self.entries)
 
     def __repr__(self) -> str:
         return tables.as_text(formatting.HEADER, self._rows()) if self.events else _NOTHING
@@ -75,8 +66,16 @@ class Report:
 
 def report() -> Report:
     """What mpsshim has changed so far, in this process and its children."""
-    found = events.snapshot() + child_processes.received()
+    return report_of(untold_only=False)
+
+
+def report_of(untold_only: bool) -> Report:
+    found = events.snapshot() + events.notes() + child_processes.received(untold_only)
     return Report(found + float64_work.verdict(found))
+
+
+def _as_json(event: Event) -> dict[str, Any]:
+    return {key: value for key, value in dataclasses.asdict(event).items() if key != "message"}
 
 
 def _cost(event: Event) -> tuple[float, ...]:

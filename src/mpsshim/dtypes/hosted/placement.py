@@ -17,7 +17,7 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, mapping, operands, signatures
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import Args, Kwargs, is_inexact
-from mpsshim.recording import events, float64_work
+from mpsshim.recording import float64_work
 
 # MPS takes a 0-dim CPU operand in these, which saves an upload.
 _TAKE_CPU_SCALARS = {"add", "sub", "rsub", "mul", "div", "truediv", "getitem"}
@@ -212,12 +212,6 @@ def _run_narrowed(function: Function, args: Args, kwargs: Kwargs, name: str) -> 
         return transfers.upload(checked_cast(t, narrowing.stand_in(t.dtype)))
 
     result = mapping.call_on_copies(function, args, kwargs, send)
-    events.record(
-        float64_work.PATCH,
-        "narrowed",
-        f"float64 became float32 in {name}, which refuses float64 beside float32",
-        nbytes=operands.nbytes(narrowed),
-        origin="data",
-        advice="to keep float64, call .double() on the model or on the other operands",
-    )
+    what = f"float64 became float32 in {name}, which refuses float64 beside float32"
+    float64_work.record_narrowed(what, operands.nbytes(narrowed))
     return result

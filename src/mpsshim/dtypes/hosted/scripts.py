@@ -57,11 +57,7 @@ def run(call: Function, owner: Any, facts: Facts, args: Args, kwargs: Kwargs) ->
             result = attempt(_narrowed_on_cpu)
         except RuntimeError:
             raise refusal from None
-        advice = "to keep float64, call .double() on the model or on the other operands"
-        size = operands.nbytes(doubles)
-        events.record(
-            float64_work.PATCH, "narrowed", NARROWED, nbytes=size, origin="data", advice=advice
-        )
+        float64_work.record_narrowed(NARROWED, operands.nbytes(doubles))
         return result
 
 
@@ -111,7 +107,9 @@ def _run_on_stand_ins(
     float64_work.count_op(operands.nbytes(result))
     if any(originals[id(copy)].is_mps for copy in copies):
         advice = "script the float32 parts by themselves"
-        events.record(float64_work.PATCH, "cpu", ALL_ON_CPU, advice=advice)
+        events.record(
+            float64_work.PATCH, "cpu", ALL_ON_CPU, advice=advice, message="float64-on-cpu"
+        )
     return _placed(result, facts.cpu_results, receive)
 
 

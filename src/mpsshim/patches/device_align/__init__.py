@@ -200,7 +200,14 @@ def _numpy(numpy: Any, t: Tensor, /, **kwargs: Any) -> Any:
             raise
     array = numpy(t.cpu(), **kwargs)
     what = f"a tensor on {t.device} was copied to the CPU for NumPy"
-    events.record(PATCH, "moved", what, nbytes=array.nbytes, advice="call .cpu() first")
+    events.record(
+        PATCH,
+        "moved",
+        what,
+        nbytes=array.nbytes,
+        advice="call .cpu() first",
+        message="wrong-device",
+    )
     return array
 
 

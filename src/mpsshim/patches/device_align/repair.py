@@ -84,6 +84,7 @@ def place(
         f"moved from {tensor.device} to {device}",
         nbytes=operands.nbytes(result) if copied else 0,
         name=name,
+        message="wrong-device",
         advice=f"to fix it, create {holder} on {device} or move it there with .to('{device}')",
     )
     return result

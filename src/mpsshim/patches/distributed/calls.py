@@ -121,7 +121,9 @@ class _StagedCall:
         if nbytes := self._staging.nbytes:
             what = f"{self._name} went through the CPU (gloo cannot reach MPS)"
             seconds = time.perf_counter() - self._started
-            events.record("distributed", "cpu", what, nbytes=nbytes, seconds=seconds)
+            events.record(
+                "distributed", "cpu", what, nbytes=nbytes, seconds=seconds, message="copied"
+            )
         if self._kind is Kind.RECEIVE:
             pending.add(work, self._staging)
         elif self._kind is not Kind.SEND:

@@ -99,7 +99,9 @@ class Healer:
         folder = settings.path("MPSSHIM_VERIFY_DIR") or settings.cache_folder() / "reproductions"
         with hidden():
             advice += reproduction.mention(fault.case, found, Path(folder), fault.size)
-        event = events.record(PATCH, "finding", f"{found}; {outcome}", advice=advice)
+        message = "repaired" if remedy and not is_late else "wrong-result"
+        what = f"{found}; {outcome}"
+        event = events.record(PATCH, "finding", what, advice=advice, message=message)
         if settings.log_level() == "summary":  # `verbose` has printed it
             say(f"mpsshim heal: {place(event.site, event.user_site)}: {event.what}")
 

@@ -16,6 +16,7 @@ from mpsshim.base.stderr import warn
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals
+from mpsshim.recording import events
 
 # A thread that uses the GPU makes a tensor there, multiplies matrices, or reads a result.
 _WATCHED = {
@@ -58,6 +59,8 @@ class _Watch:
                 self._thread.has_used_mps = True
                 if next(self._users) == 2:
                     warn(_WARNING)
+                    what = "a second thread used the GPU"
+                    events.record("kernel_bugs", "note", what, message="threads")
         return result
 
 

@@ -88,5 +88,5 @@ def _cholesky(cholesky: Any, a: Any, /) -> Any:
         jitter = jitter.masked_fill(failed[..., None, None], step)
     what = f"Cholesky was retried with a relative jitter of {jitter.max().item():.0e}"
     advice = "the covariance is too ill-conditioned for float32, so the value may be far off"
-    events.record(_PATCH, "workaround", what, advice=advice)
+    events.record(_PATCH, "workaround", what, advice=advice, message="jitter")
     return cholesky(a + jitter * diagonal)

@@ -1,7 +1,7 @@
 """In a child that was forked after the Metal device was created, make any use of MPS an error.
 
 Metal does not survive a fork: such a child crashes or hangs. torch cannot be asked whether the
-device exists without creating it, so wrappers watch for the first MPS tensor, and then come off.
+device exists without creating it, so wrappers watch for its first use, and then come off.
 """
 
 import functools
@@ -13,19 +13,13 @@ from torch import Tensor
 
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, workers
+from mpsshim.pytorch import first_use, workers
 
-# A program's first MPS tensor comes from one of these. `Module.to` and `torch.load` call them.
-_MAKERS = {
-    torch: "tensor as_tensor asarray empty zeros ones full arange linspace eye rand randn randint "
-    "randperm empty_like zeros_like ones_like full_like rand_like randn_like",
-    Tensor: "to",
-}
 _DEVICE_QUERIES = ("device_count", "synchronize", "empty_cache", "current_allocated_memory")
 
 _active: dict[str, Edits] = {}  # has an entry while the patch is on
 _refusing: dict[str, None] = {}  # has an entry while this process refuses MPS
-_has_seen_device = False
+_was_queried = False
 
 
 class Unusable(Tensor):
@@ -46,19 +40,17 @@ class Unusable(Tensor):
 
 def install(edits: Edits) -> None:
     edits.put(_active, "edits", edits)
-    if _has_seen_device:
+    first_use.watch(edits)
+    if _was_queried:
         return
-    watch = edits.nested("first use")
-    for owner, names in _MAKERS.items():
-        for name in names.split():
-            watch.wrap(owner, name, functools.partial(_make, watch))
+    watch = edits.nested("first query")
     for name in _DEVICE_QUERIES:
         watch.wrap_if_present(torch.mps, name, functools.partial(_query, watch))
 
 
 def device_exists() -> bool:
     """Whether this process, or one that it was forked from, has created the Metal device."""
-    return _has_seen_device or workers.availability_was_asked()
+    return first_use.has_happened() or _was_queried or workers.availability_was_asked()
 
 
 def refuses_mps() -> bool:
@@ -73,24 +65,11 @@ def error() -> RuntimeError:
     )
 
 
-def _make(watch: Edits, make: Function, /, *args: Any, **kwargs: Any) -> Any:
-    result = make(*args, **kwargs)
-    with internals.without_torch_function():
-        is_on_device = type(result) is Tensor and result.is_mps
-    if is_on_device:
-        _note_device(watch)
-    return result
-
-
 def _query(watch: Edits, query: Function, /, *args: Any, **kwargs: Any) -> Any:
-    _note_device(watch)
-    return query(*args, **kwargs)
-
-
-def _note_device(watch: Edits) -> None:
-    global _has_seen_device
-    _has_seen_device = True
+    global _was_queried
+    _was_queried = True
     watch.undo()
+    return query(*args, **kwargs)
 
 
 def _refuse(function: Function, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -194,4 +194,6 @@ def _record(nbytes: int) -> None:
     sites = callsites.locate()
     if sites[0] == callsites.UNKNOWN:
         sites = next(iter(waiting_callers[-1:]), sites)
-    events.record("processes", "workaround", what, nbytes=nbytes, advice=advice, sites=sites)
+    events.record(
+        "processes", "workaround", what, nbytes=nbytes, advice=advice, message="copied", sites=sites
+    )

@@ -14,7 +14,7 @@ from mpsshim.dtypes.hosted.tensor import Hosted
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals
-from mpsshim.recording import callsites
+from mpsshim.recording import callsites, events
 
 _WARNING = (
     "mpsshim: share_memory_() cannot share an MPS tensor. Other processes get copies, and do not "
@@ -34,6 +34,8 @@ def install(edits: Edits) -> None:
 def note_sent_parameter() -> None:
     """Warn if it may have been shared on the CPU, as in `model.share_memory().to("mps")`."""
     if _shared_parameters:
+        what = "a parameter was sent to another process as a copy"
+        events.record("processes", "note", what, message="not-shared")
         _warn()
 
 
@@ -59,7 +61,9 @@ def _share_storage(
 
 def _decline(edits: Edits) -> None:
     advice = "keep what processes must share on the CPU"
-    edits.record("workaround", "share_memory_() shared nothing", advice=advice)
+    edits.record(
+        "workaround", "share_memory_() shared nothing", advice=advice, message="not-shared"
+    )
     _warn()
 
 

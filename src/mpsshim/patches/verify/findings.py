@@ -21,7 +21,7 @@ _KEEP_FLOAT64 = (
 
 def report_disagreement(case: Case, found: Disagreement) -> None:
     verdict = f"disagrees with the CPU, so this is a kernel bug ({found.how})"
-    _report(case, verdict, _avoidance(case), error=found.error)
+    _report(case, verdict, _avoidance(case), "wrong-result", error=found.error)
 
 
 def nan_report(
@@ -49,12 +49,14 @@ def nan_report(
         too = ", in float64 too" if in_float64 else ""
         verdict = f"{made}; so does the CPU{too}: the program's own maths"
         advice = "check that the inputs are in the op's domain"
-    return functools.partial(_report, case, verdict, advice, callsites.locate())
+    message = "wrong-result" if on_cpu is False else "nan"
+    return functools.partial(_report, case, verdict, advice, message, callsites.locate())
 
 
 def report_poisoned_parameter(suspect: str | None) -> None:
     source = suspect or "no op that was watched made it"
-    _tell(f"a parameter holds NaN; {source}", "check the data, the checkpoint and the loss for NaN")
+    advice = "check the data, the checkpoint and the loss for NaN"
+    _tell(f"a parameter holds NaN; {source}", advice, "nan")
 
 
 def _avoidance(case: Case) -> str:
@@ -62,15 +64,20 @@ def _avoidance(case: Case) -> str:
 
 
 def _report(
-    case: Case, verdict: str, advice: str, sites: Sites | None = None, error: float = 0
+    case: Case,
+    verdict: str,
+    advice: str,
+    message: str,
+    sites: Sites | None = None,
+    error: float = 0,
 ) -> None:
     what = f"{operands.name_of(case.op)} {verdict}; inputs: {case.describe_inputs()}"
     if folder := settings.path("MPSSHIM_VERIFY_DIR"):
         advice += reproduction.mention(case, what, Path(folder), error)
-    _tell(what, advice, sites)
+    _tell(what, advice, message, sites)
 
 
-def _tell(what: str, advice: str, sites: Sites | None = None) -> None:
-    event = events.record("verify", "finding", what, advice=advice, sites=sites)
+def _tell(what: str, advice: str, message: str, sites: Sites | None = None) -> None:
+    event = events.record("verify", "finding", what, advice=advice, message=message, sites=sites)
     if settings.log_level() == "summary":  # `verbose` has printed it
         say(f"mpsshim verify: {place(event.site, event.user_site)}: {what}; {advice}")

@@ -1,0 +1,105 @@
+"""The kinds of message that the summary has. Each name has a paragraph in the manual."""
+
+import enum
+from typing import NamedTuple
+
+from mpsshim.base import settings
+from mpsshim.recording.events import Event, Kind
+
+
+class Weight(enum.Enum):
+    RESULT = enum.auto()  # it bears on the numbers, so each entry has a line
+    ADVICE = enum.auto()  # the numbers are right, and the user has something to mend
+    PLACE = enum.auto()  # it says where the work ran
+    HARMLESS = enum.auto()  # folded into one line
+
+
+class Message(NamedTuple):
+    name: str
+    weight: Weight
+    words: str = ""  # the verdict on the numbers or, if it is harmless, what happened
+    remedy: str = ""  # if it has none, each event's own advice serves
+
+
+KEEP_FLOAT64 = f"{settings.EXACT_REMEDY}, and run again; if the result changes, use the new one"
+_ASK_FOR_MPS = (
+    'pass accelerator="mps" (scvi-tools, cell2location, Lightning) or device="mps", or move the '
+    'model and the data with .to("mps")'
+)
+CHOOSE_DEVICE = f"mpsshim does not choose the device: {_ASK_FOR_MPS}"
+
+# The gravest first.
+ALL = (
+    Message("wrong-result", Weight.RESULT, "No. The GPU gave a wrong result"),
+    Message("nan", Weight.RESULT, "No. A calculation gave NaN (not a number)"),
+    Message(
+        "damaged",
+        Weight.RESULT,
+        "No. The GPU has no float64, and some values did not fit into float32",
+        KEEP_FLOAT64,
+    ),
+    Message(
+        "jitter",
+        Weight.RESULT,
+        "No. A matrix needed more digits than float32 has, so the loss may be far off",
+        KEEP_FLOAT64,
+    ),
+    Message(
+        "not-shared",
+        Weight.RESULT,
+        "Not if your processes must see each other's changes, since each has its own copy",
+        "keep what processes must share on the CPU",
+    ),
+    Message(
+        "threads",
+        Weight.RESULT,
+        "Not if two threads used the GPU at the same time",
+        "keep the GPU's work in one thread",
+    ),
+    Message(
+        "patch-failed",
+        Weight.RESULT,
+        "Check them first. A part of mpsshim could not start",
+        "run `mpsshim doctor`, and compare a short run with the CPU",
+    ),
+    Message(
+        "float32",
+        Weight.RESULT,
+        "Check them first. The GPU has no float64, so some values kept 7 digits instead of 16",
+        KEEP_FLOAT64,
+    ),
+    Message(
+        "float32-model",
+        Weight.RESULT,
+        "Check them first. float64 data met a float32 model, and kept 7 digits instead of 16",
+    ),
+    Message("repaired", Weight.RESULT, "Yes. The GPU had a fault, and mpsshim repaired it in time"),
+    Message("wrong-device", Weight.ADVICE),
+    Message("gpu-unused", Weight.PLACE, remedy=CHOOSE_DEVICE),
+    Message("cpu-training", Weight.PLACE, remedy=f"to train on the GPU, {_ASK_FOR_MPS}"),
+    Message("gpu-gave-nothing", Weight.PLACE),
+    Message("float64-on-cpu", Weight.HARMLESS, "float64 work ran on the CPU"),
+    Message("sparse-on-cpu", Weight.HARMLESS, "sparse work ran on the CPU"),
+    Message("cpu-fallback", Weight.HARMLESS, "the CPU stood in for the GPU"),
+    Message("copied", Weight.HARMLESS, "data was copied between devices or processes"),
+    Message("workaround", Weight.HARMLESS, "calls were made in another way"),
+)
+
+_BY_NAME = {message.name: message for message in ALL}
+_BY_KIND: dict[Kind, str] = {
+    "narrowed": "float32",
+    "cpu": "cpu-fallback",
+    "workaround": "workaround",
+    "moved": "copied",
+    "finding": "wrong-result",
+}
+
+
+def of(event: Event) -> Message | None:
+    """The message that the event names, or else that of its kind. A note may have none."""
+    return _BY_NAME.get(event.message or _BY_KIND.get(event.kind, ""))
+
+
+def name_of(event: Event) -> str:
+    message = of(event)
+    return message.name if message else ""
