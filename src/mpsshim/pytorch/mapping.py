@@ -65,3 +65,13 @@ def call_on_copies(
         return t if receive is None else receive(t)
 
     return operands.map_tensors(restored, result)
+
+
+def call_by_rows(function: Function, args: Args, call_row: Callable[[Args], Any]) -> Any:
+    """Make a `_foreach` call one tensor at a time. Each row has lists of one."""
+    count = next(len(arg) for arg in args if isinstance(arg, (list, tuple)) and arg)
+    results = [
+        call_row(tuple(a[index : index + 1] if isinstance(a, (list, tuple)) else a for a in args))
+        for index in range(count)
+    ]
+    return args[0] if function.__name__.endswith("_") else tuple(result[0] for result in results)

@@ -15,7 +15,7 @@ from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, plain_leaf
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import proxies
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import arguments, internals, operands, subclasses
+from mpsshim.pytorch import arguments, internals, mapping, operands, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS
 from mpsshim.recording.float64_work import count_op
@@ -263,11 +263,9 @@ def by_rows(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     lists = [arg for arg in args if isinstance(arg, (list, tuple))]
     if not lists or not any(t.is_mps for t in operands.tensors(lists)):
         return placement.run(function, args, kwargs)
-    results = []
-    for index in range(len(lists[0])):
-        row = tuple(a[index : index + 1] if isinstance(a, (list, tuple)) else a for a in args)
-        if any(isinstance(t, Hosted) for t in operands.tensors((row, kwargs))):
-            results.append(placement.run(function, row, kwargs))
-        else:
-            results.append(function(*row, **kwargs))
-    return args[0] if function.__name__.endswith("_") else tuple(result[0] for result in results)
+
+    def call_row(row: operands.Args) -> Any:
+        is_hosted = any(isinstance(t, Hosted) for t in operands.tensors((row, kwargs)))
+        return placement.run(function, row, kwargs) if is_hosted else function(*row, **kwargs)
+
+    return mapping.call_by_rows(function, args, call_row)

@@ -28,7 +28,7 @@ from mpsshim.patches.device_align.repair import (
 )
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import backward_engine, internals, kernels, operands, schemas
+from mpsshim.pytorch import backward_engine, internals, kernels, mapping, operands, schemas
 from mpsshim.pytorch.backward_engine import Seeds
 from mpsshim.pytorch.internals import NATIVE_FUNCTIONS, OpOverload
 from mpsshim.recording import events
@@ -133,15 +133,11 @@ def _align_each_row(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     if not any(is_mixed(row) for row in zip(*columns, strict=False)):
         return function(*args, **kwargs)
-    results = []
-    for index in range(len(columns[0])):
-        row = tuple(
-            arg[index : index + 1] if isinstance(arg, (list, tuple)) else arg for arg in args
-        )
-        results.append(
-            aligned(function, row, kwargs) if is_mixed(row) else function(*row, **kwargs)
-        )
-    return args[0] if function.__name__.endswith("_") else tuple(result[0] for result in results)
+
+    def call_row(row: operands.Args) -> Any:
+        return aligned(function, row, kwargs) if is_mixed(row) else function(*row, **kwargs)
+
+    return mapping.call_by_rows(function, args, call_row)
 
 
 def _repaired(function: Function, args: operands.Args, kwargs: operands.Kwargs) -> Any:
