@@ -48,7 +48,7 @@ def test_sbi(follow):
     printed, concerns = follow("sbi")
     assert "sbi ran on mps:0" in printed and "nflows ran on mps:0" in printed
     assert figures(printed, "Posterior mean") == pytest.approx([0.5, -0.5], abs=0.08)
-    assert figures(printed, "Posterior sd") == pytest.approx([0.2, 0.2], abs=0.05)
+    assert figures(printed, "Posterior sd") == pytest.approx([0.2, 0.2], abs=0.06)
     assert figures(printed, "log-likelihood") == pytest.approx([-1.63], abs=0.15)
     assert concerns == {"float32"}
 

@@ -1,6 +1,6 @@
 """The loss calls a pretrained module-level MLP that `vae.to(device)` cannot reach.
 
-As in biVI, the likelihood code picks a device of its own at import time. That is the CPU on a
+The likelihood code picks a device of its own at import time. That is the CPU on a
 Mac. With "cuda" it is cuda:0, so pass "cuda:1" to get the two-GPU mismatch.
 """
 
@@ -21,7 +21,7 @@ N_KERNELS = 5
 surrogate = nn.Sequential(
     nn.Linear(2, 16), nn.Sigmoid(), nn.Linear(16, N_KERNELS), nn.Softmax(dim=-1)
 )
-surrogate.eval()  # "frozen" like biVI's: in no optimizer, but requires_grad is left True
+surrogate.eval()  # "frozen": in no optimizer, but requires_grad is left True
 surrogate.to(LIB_DEVICE)
 OFFSETS = torch.tensor(np.linspace(-0.3, 0.3, N_KERNELS)).to(LIB_DEVICE)  # float64, from NumPy
 

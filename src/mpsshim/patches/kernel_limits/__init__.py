@@ -242,7 +242,7 @@ RETRIED = (
         torch="<2.8",
     ),
     Workaround(
-        "complex, or before macOS 13.3 int64, cumulative op",
+        "cumulative sum or product of complex numbers, or of int64 before macOS 13.3",
         _SOURCE.format("v2.8.0", "UnaryOps"),
         functions=_functions("cumsum", "cumprod"),
         torch="<2.12",
