@@ -39,6 +39,12 @@ CELLS = {
     "narrows and fails": f"{NARROW} + torch.ones(1)",
     "goes back to the cpu": f"{TRAIN.format('cpu')}  # later",
     "runs a script": f'import sys\n!"{{sys.executable}}" -c "import mpsshim, torch; {NARROW}"',
+    "is captured": f"%%capture\n{NARROW}  # unseen",
+    "is timed": f"%%time\n_ = {NARROW}",
+    "is timed too": f"%%time\nw = {NARROW}",
+    "defines a loader": "load = lambda v: torch.tensor([v], dtype=torch.float64).to('mps')",
+    "loads a huge value": "_ = load(1e300)",
+    "loads a tiny value": "_ = load(1e-300)",
     "shows the report": "mpsshim.report()",
     "shows the status": "mpsshim.status()",
     "unloads": "%load_ext mpsshim\n%unload_ext mpsshim\nprint(mpsshim.status()['module_to'].state)",
@@ -89,7 +95,19 @@ def test_the_users_text_stays_text(outputs, said):
 def test_a_cell_that_fails_gets_its_hint_and_its_summary(outputs, said):
     assert [m["ename"] for m in outputs["narrows and fails"] if "ename" in m] == ["RuntimeError"]
     text = said["narrows and fails"]
-    assert "MPSSHIM_DEVICE_ALIGN=1" in text and "[float32] cell In[11]" in text
+    assert "`%env MPSSHIM_DEVICE_ALIGN=1`" in text and "[float32] cell In[11]" in text
+
+
+def test_magics_do_not_hide_the_summary(said):
+    assert said["is captured"].count("[float32]") == 1
+    assert "[float32] cell In[15], line 1 via <timed exec>" in said["is timed"]
+    assert "[float32] cell In[16], line 1 via <timed exec>" in said["is timed too"]
+
+
+def test_a_function_is_checked_for_damage_in_each_cell_that_calls_it(said):
+    assert "PrecisionWarning: cell In[17], line 1: narrowing" in said["loads a huge value"]
+    text = said["loads a tiny value"]
+    assert "[damaged] cell In[17], line 1" in text and "1e-300 into zero" in text
 
 
 def test_the_status_and_the_extension(outputs, said):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.base import settings, versions
+from mpsshim.base import settings, shell, versions
 from mpsshim.base.exceptions import PrecisionWarning, StrictError
 from mpsshim.patching import warning_frames
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import plain_to, without_dispatch_modes, without_torch_function
 from mpsshim.pytorch.operands import has_values
-from mpsshim.recording import callsites, events
+from mpsshim.recording import callsites, events, formatting
 
 EXACT_INTEGERS = 2**24  # float32 has every whole number up to here
 _COARSE = 2**20  # from here float32 moves in steps of 1/8 or more, as it does for Julian dates
@@ -46,16 +46,14 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
         return cast
     sites, strict = callsites.locate(), settings.strict("precision")
     frame = callsites.frames()[0]
-    call = (sites, frame and (frame.f_code, frame.f_lasti))  # a line may hold several
+    # A line may hold several calls, and a later cell may give one of them other data.
+    call = (sites, frame and (frame.f_code, frame.f_lasti), shell.cells_run())
     if (strict or call not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
-        (file, line), user = sites
-        called = f" (called from {user[0]}:{user[1]})" if user != sites[0] else ""
+        where, user = (formatting.whole(f"{file}:{line}") for file, line in sites)
+        where += f" (called from {user})" if user != where else ""
         target = str(dtype).removeprefix("torch.")
         what = f"narrowing {f'{name} ' if name else ''}to {target} {problem}"
-        message = (
-            f"{file}:{line}{called}: {what}. Rescale or centre the data first, "
-            f"or {settings.EXACT_REMEDY}"
-        )
+        message = f"{where}: {what}. Rescale or centre the data first, or {settings.EXACT_REMEDY}"
         if strict:
             raise StrictError(f"MPSSHIM_STRICT=precision: {message}")
         warning_frames.warn_at(frame, message, PrecisionWarning)

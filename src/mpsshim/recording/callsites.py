@@ -89,6 +89,8 @@ def _role(filename: str) -> _Role:
         return _Role.PLUMBING
     if filename.startswith(_COMMAND_FOLDER):
         return _Role.USER
+    if filename.startswith(("<timed ", "<magic-timeit")):  # %%time hides which cell it is in
+        return _Role.LIBRARY
     if {"site-packages", "dist-packages"} & set(filename.split(os.sep)):
         return _Role.LIBRARY
     if filename.startswith(sysconfig.get_path("stdlib") + os.sep):

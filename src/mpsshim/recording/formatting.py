@@ -64,11 +64,15 @@ def place(site: str, user_site: str) -> str:
     return short(user_site) + (f" via {short(site)}" if site != user_site else "")
 
 
+def whole(site: str) -> str:
+    """A notebook's cell, or else the path as it is."""
+    file, _, line = site.rpartition(":")
+    return f"cell {cell}, line {line}" if (cell := shell.cell_of(file)) else site
+
+
 def short(site: str) -> str:
     """A notebook's cell, or a path from its package or from the working folder."""
-    file, _, line = site.rpartition(":")
-    if cell := shell.cell_of(file):
-        return f"cell {cell}, line {line}"
+    site = whole(site)
     if "site-packages" + os.sep in site:
         return site.rpartition("site-packages" + os.sep)[2]
     try:

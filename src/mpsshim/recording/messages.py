@@ -1,9 +1,10 @@
 """The kinds of message that the summary has. Each name has a paragraph in the manual."""
 
 import enum
+import re
 from typing import NamedTuple
 
-from mpsshim.base import settings
+from mpsshim.base import settings, shell
 from mpsshim.recording.events import Event, Kind
 
 
@@ -85,6 +86,7 @@ ALL = (
     Message("workaround", Weight.HARMLESS, "calls were made in another way"),
 )
 
+_SETTING = re.compile(r"MPSSHIM_\w+=[\w:.,]*\w")
 _BY_NAME = {message.name: message for message in ALL}
 _BY_KIND: dict[Kind, str] = {
     "narrowed": "float32",
@@ -103,3 +105,13 @@ def of(event: Event) -> Message | None:
 def name_of(event: Event) -> str:
     message = of(event)
     return message.name if message else ""
+
+
+def how_to_set(advice: str) -> str:
+    """How the reader sets the variables that some advice names, if it names any."""
+    if not (assignments := _SETTING.findall(advice)):
+        return ""
+    if shell.current():
+        lines = " and ".join(f"`%env {assignment}`" for assignment in assignments)
+        return f"(Restart the kernel, and put {lines} at the top of the first cell.)"
+    return f"(Begin your command with `{' '.join(assignments)}`.)"

@@ -63,7 +63,7 @@ def print_hint(error: BaseException | None) -> None:
     global _hinted
     _hinted = id(error)
     if settings.log_level() != "quiet" and (line := hint(error)):
-        say(line)
+        say(f"{line}. {messages.how_to_set(line)}" if shell.current() else line)
 
 
 def _at_exit() -> None:

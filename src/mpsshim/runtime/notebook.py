@@ -42,7 +42,8 @@ def show_what_is_new(is_last: bool = False) -> None:
 
 def _after_cell(result: Any) -> None:
     error_hints.print_hint(getattr(result, "error_in_exec", None))
-    show_what_is_new()
+    if not shell.is_inside_a_cell():  # where the output may be captured
+        show_what_is_new()
 
 
 def _identity(event: Event) -> tuple[object, ...]:

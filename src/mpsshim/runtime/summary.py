@@ -3,7 +3,6 @@
 What may have changed a result comes first, then what to do, then where the work ran.
 """
 
-import re
 from collections.abc import Iterable
 
 from mpsshim.base import settings, shell, versions
@@ -16,7 +15,6 @@ MOST_LINES = 10
 Groups = dict[Message, list[Event]]  # the gravest message first, and its costliest event first
 
 _NEVER_USED = f"[gpu-unused] nothing has run on the GPU; {messages.CHOOSE_DEVICE}"
-_SETTING = re.compile(r"MPSSHIM_\w+=[\w:.,]*\w")
 
 
 def if_worth_saying(
@@ -133,8 +131,8 @@ def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_
     if not sentences:
         return "Nothing new." if _doubts(earlier) else "Nothing."
     for place, sentence in enumerate(sentences, start=1):
-        if assignments := _SETTING.findall(sentence):
-            sentences.insert(place, _how_to_set(assignments))
+        if how := messages.how_to_set(sentence):
+            sentences.insert(place, how)
             break
     return " ".join(sentences)
 
@@ -142,21 +140,14 @@ def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_
 def _remedy(message: Message, event: Event) -> str:
     if message.remedy is messages.KEEP_FLOAT64 and settings.float64_mode() == "exact":
         return (
-            "call .double() on the model and on the other operands, and take out any "
-            'mpsshim.float64("narrow")'
+            "if these lines ran before you chose exact, run them again; otherwise call .double() "
+            'on the model and on the other operands, and take out any mpsshim.float64("narrow")'
         )
     return message.remedy or formatting.split_advice(event)[0]
 
 
 def _sentence(words: str) -> str:
     return f"{words if words.startswith('mpsshim') else words[0].upper() + words[1:]}."
-
-
-def _how_to_set(assignments: list[str]) -> str:
-    if shell.current():
-        lines = " and ".join(f"`%env {assignment}`" for assignment in assignments)
-        return f"(Restart the kernel, and put {lines} at the top of the first cell.)"
-    return f"(Begin your command with `{' '.join(assignments)}`.)"
 
 
 def _has_hosted_work(groups: Groups) -> bool:
