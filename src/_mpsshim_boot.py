@@ -2,6 +2,8 @@
 
 It lies outside the package because importing `mpsshim` activates the shim and loads wrapt, which
 a program that never uses torch must not pay for.
+
+PYTEST_DONT_REWRITE, or pytest warns that a part of a plugin's package was imported before it.
 """
 
 from __future__ import annotations

@@ -2,6 +2,8 @@
 
 The start-up module, the simulator and the shim all need this, so it imports none of them, and
 nothing that Python has not loaded already.
+
+PYTEST_DONT_REWRITE, or pytest warns that a part of a plugin's package was imported before it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Run unmodified PyTorch code on Apple's GPU. Importing this package activates the shim."""
+"""Run unmodified PyTorch code on Apple's GPU. Importing this package activates the shim.
+
+PYTEST_DONT_REWRITE, or pytest warns that a part of a plugin's package was imported before it.
+"""
 
 import importlib
 from typing import Any

@@ -2,6 +2,8 @@
 
 Importing this package, before or after torch, starts the device. It never imports `mpsshim`, so
 code fails on it as it would on a Mac.
+
+PYTEST_DONT_REWRITE, or pytest warns that a part of a plugin's package was imported before it.
 """
 
 # `mpsshim.simulator` may have loaded these already, in which case only this line binds them here.

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from helpers import run
+from helpers import needs, run
 
 import mpsshim
 from mpsshim.base import mps_errors
@@ -31,6 +31,18 @@ def test_one_line_follows_the_unchanged_traceback(code, settings, variable):
         f"import torch; {code}", status=1, MPSSHIM=1, **settings
     ).stderr.splitlines()
     assert f"MPSSHIM_{variable}=1" in hint and traceback[-1] == plain[-1]
+
+
+@needs("joblib")
+@pytest.mark.installation
+def test_a_worker_that_lacks_the_shim_is_given_it_by_the_hint():
+    code = """
+        import mpsshim, joblib, torch
+        work = lambda: torch.ones(3, dtype=torch.float64).to("mps").sum().item()
+        print(joblib.Parallel(2)([joblib.delayed(work)()]))
+    """
+    assert "set MPSSHIM=1" in run(code, status=1).stderr.splitlines()[-1]
+    assert run(code, MPSSHIM=1).stdout == "[3.0]\n"
 
 
 def test_other_errors_and_caught_ones_get_no_hint():

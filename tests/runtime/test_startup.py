@@ -24,6 +24,15 @@ def test_three_ways_in_from_each_kind_of_install(how, install, wheel_python, tmp
         assert done.stdout == "torch.float32\n" and "float64 became float32" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.installation
+def test_an_unrelated_pytest_run_has_nothing_to_warn_of(wheel_python, tmp_path):
+    script(tmp_path / "test_other.py", "def test_sum():\n    assert 1 + 1 == 2")
+    code = "import torch, pytest; exit(pytest.main(['-W', 'error::pytest.PytestWarning']))"
+    done = run(code, python=wheel_python, cwd=tmp_path, MPSSHIM=1)
+    assert "1 passed" in done.stdout and "mpsshim:" not in done.stderr
+
+
 def test_after_torch_was_imported():
     code = f"""
         import torch

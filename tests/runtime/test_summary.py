@@ -84,10 +84,22 @@ def test_a_name_cannot_break_a_line_or_steer_the_terminal():
 
 @pytest.mark.usefixtures("exact")
 def test_under_exact_the_remedy_is_not_exact_again():
-    torch.nn.Linear(1, 1).to("mps")(f64(1).to("mps"))
+    with pytest.warns(mpsshim.PrecisionWarning, match=r"call \.double\(\)"):
+        torch.nn.Linear(1, 1).to("mps")(f64(1e-60).to("mps"))
     trust, to_do, gpu, _ = answers()
-    assert "[float32-model]" in trust and ".double()" in to_do and "exact" not in to_do
-    assert "? Yes" in gpu
+    assert "[float32-model]" in trust and "[damaged]" in trust and "? Yes" in gpu
+    assert to_do.count(".double()") == 1 and "exact" not in to_do
+
+
+@pytest.mark.parametrize(
+    ("mode", "words"),
+    [("narrow", "place of your choice of narrow"), ("exact", "these lines again")],
+)
+def test_the_remedy_allows_for_the_users_own_choice(mode, words, monkeypatch):
+    mpsshim.enable()
+    f64(1).to("mps")
+    monkeypatch.setenv("MPSSHIM_FLOAT64", mode)
+    assert words in answers()[1]
 
 
 def test_a_module_on_the_wrong_device_is_named_under_what_to_do():

@@ -56,6 +56,7 @@ def test_run_flags(tmp_path):
         ([], "name a script"),
         (["--enable", "cdua", "x.py"], "did you mean cuda?"),
         (["--enable", "cuda", "--disable", "cuda", "x.py"], "both"),
+        (["analysis.ipynb"], "a notebook is not a script"),
         (["absent.py"], "No such file"),
     ],
 )

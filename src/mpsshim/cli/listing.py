@@ -15,15 +15,15 @@ _INDENT = 4
 def main(options: argparse.Namespace) -> int:
     with contextlib.suppress(ImportError):
         importlib.import_module("torch")
-    print_wrapped("Patches. Set a patch's variable to auto, on or off.")
-    print()
-    _print_patches()
-    print_heading("Other variables.")
+    print_wrapped("Settings.")
     print()
     for variable in settings.VARIABLES:
         if variable.is_for_users:
             print_wrapped(f"{variable.name}  {settings.read(variable.name) or '(unset)'}")
             print_wrapped(f"{variable.meaning} It takes {variable.values}.", indent=_INDENT)
+    print_heading("Patches. Set a patch's variable to auto, on or off.")
+    print()
+    _print_patches()
     return 0
 
 

@@ -28,6 +28,8 @@ def main(options: argparse.Namespace) -> int:
     program = ["-m", *options.module, *options.script] if options.module else script
     if not program:
         options.error("name a script, or a module with -m")
+    if not options.module and script[0].lower().endswith(".ipynb"):
+        options.error("a notebook is not a script; put `import mpsshim` in its first cell instead")
     variables = {**os.environ, **_variables(options)}
     if problem := install_checks.pth_problem():
         say(f"mpsshim: child processes will not be patched: {problem}")

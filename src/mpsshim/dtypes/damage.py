@@ -9,11 +9,12 @@ from torch import Tensor
 
 from mpsshim.base import settings, shell, versions
 from mpsshim.base.exceptions import PrecisionWarning, StrictError
+from mpsshim.dtypes import modes
 from mpsshim.patching import warning_frames
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import plain_to, without_dispatch_modes, without_torch_function
 from mpsshim.pytorch.operands import has_values
-from mpsshim.recording import callsites, events, formatting
+from mpsshim.recording import callsites, events, float64_work, formatting
 
 EXACT_INTEGERS = 2**24  # float32 has every whole number up to here
 _COARSE = 2**20  # from here float32 moves in steps of 1/8 or more, as it does for Julian dates
@@ -53,11 +54,13 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
         where += f" (called from {user})" if user != where else ""
         target = str(dtype).removeprefix("torch.")
         what = f"narrowing {f'{name} ' if name else ''}to {target} {problem}"
-        message = f"{where}: {what}. Rescale or centre the data first, or {settings.EXACT_REMEDY}"
+        advice = float64_work.WIDEN_THE_MODEL if modes.is_exact() else None
+        remedy = f"or, {advice}" if advice else f"or {settings.EXACT_REMEDY}"
+        message = f"{where}: {what}. Rescale or centre the data first, {remedy}"
         if strict:
             raise StrictError(f"MPSSHIM_STRICT=precision: {message}")
         warning_frames.warn_at(frame, message, PrecisionWarning)
-        events.record("narrow_float64", "note", what, message="damaged", sites=sites)
+        events.record("narrow_float64", "note", what, advice=advice, message="damaged", sites=sites)
         _warned.add(call)
     return cast
 

@@ -21,6 +21,7 @@ _FOR_SPARSE = {
     UPLOADED: "copied to the GPU after sparse work",
 }
 CHOSE_EXACT = "chose exact float64"
+WIDEN_THE_MODEL = "to keep float64, call .double() on the model or on the other operands"
 GPU_IDLE = "nearly all the work was float64, which runs on the CPU, so the GPU gave nothing"
 _NEARLY_ALL = 20  # times the GPU's work
 _MIRROR_EVERY = 64  # so a process that is killed loses at most this many ops of each line
@@ -69,14 +70,13 @@ def record(kind: events.Kind, what: str, nbytes: int) -> Event:
 
 def record_narrowed(what: str, nbytes: int) -> None:
     """Count float64 that was narrowed although the mode is exact, since it met float32."""
-    advice = "to keep float64, call .double() on the model or on the other operands"
     events.record(
         PATCH,
         "narrowed",
         what,
         nbytes=nbytes,
         origin="data",
-        advice=advice,
+        advice=WIDEN_THE_MODEL,
         message="float32-model",
     )
 

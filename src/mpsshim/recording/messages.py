@@ -77,7 +77,9 @@ ALL = (
     Message("repaired", Weight.RESULT, "Yes. The GPU had a fault, and mpsshim repaired it in time"),
     Message("wrong-device", Weight.ADVICE),
     Message("gpu-unused", Weight.PLACE, remedy=CHOOSE_DEVICE),
-    Message("cpu-training", Weight.PLACE, remedy=f"to train on the GPU, {_ASK_FOR_MPS}"),
+    Message(
+        "cpu-training", Weight.PLACE, remedy=f"if that model is not on the GPU, {_ASK_FOR_MPS}"
+    ),
     Message("gpu-gave-nothing", Weight.PLACE),
     Message("float64-on-cpu", Weight.HARMLESS, "float64 work ran on the CPU"),
     Message("sparse-on-cpu", Weight.HARMLESS, "sparse work ran on the CPU"),
@@ -86,7 +88,7 @@ ALL = (
     Message("workaround", Weight.HARMLESS, "calls were made in another way"),
 )
 
-_SETTING = re.compile(r"MPSSHIM_\w+=[\w:.,]*\w")
+_SETTING = re.compile(r"MPSSHIM\w*=[\w:.,]*\w")
 _BY_NAME = {message.name: message for message in ALL}
 _BY_KIND: dict[Kind, str] = {
     "narrowed": "float32",

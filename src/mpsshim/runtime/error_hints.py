@@ -8,7 +8,7 @@ from typing import Any
 from mpsshim.base import mps_errors, settings, shell, versions
 from mpsshim.base.stderr import say
 from mpsshim.recording import events, messages
-from mpsshim.runtime import manager, need
+from mpsshim.runtime import discovery, manager, need
 
 _LONGEST_CHAIN = 10  # a chain of causes can be a cycle
 _hinted: int | None = None  # the id of the last error that was looked at
@@ -37,6 +37,8 @@ def hint(error: BaseException | None) -> str | None:
     for _ in range(_LONGEST_CHAIN):
         if error is None:
             break
+        if _is_from_a_worker_without_the_shim(error):
+            return "mpsshim: set MPSSHIM=1, so that worker processes have mpsshim too"
         for patch in manager.switched_off():
             can_help = patch.target in sys.modules and not need.why_not_needed(patch)
             if can_help and patch.errors and re.search(patch.errors, _text(error)):
@@ -46,6 +48,20 @@ def hint(error: BaseException | None) -> str | None:
             return f"mpsshim: float64 became float32, which can cause this; {settings.EXACT_REMEDY}"
         error = error.__cause__
     return None
+
+
+def _is_from_a_worker_without_the_shim(error: BaseException) -> bool:
+    """Whether a pool passed on an error that a patch prevents in this process.
+
+    The workers of joblib, and those of a notebook, do not run the program's `import mpsshim`.
+    """
+    is_remote = type(error.__cause__).__name__.lstrip("_") == "RemoteTraceback"
+    if not is_remote or settings.switch("MPSSHIM") or not versions.mps_available():
+        return False
+    switched_on = (
+        p for p in discovery.discover().patches.values() if p not in manager.switched_off()
+    )
+    return any(patch.errors and re.search(patch.errors, _text(error)) for patch in switched_on)
 
 
 def _has_narrowed() -> bool:

@@ -1,6 +1,7 @@
 """In a notebook, where exit never comes, show the summary after each cell that adds to it."""
 
 import os
+import sys
 from typing import Any
 
 from mpsshim.base import settings, shell
@@ -41,6 +42,7 @@ def show_what_is_new(is_last: bool = False) -> None:
 
 
 def _after_cell(result: Any) -> None:
+    sys.stdout.flush()  # a kernel buffers it, and the cell's own output should come first
     error_hints.print_hint(getattr(result, "error_in_exec", None))
     if not shell.is_inside_a_cell():  # where the output may be captured
         show_what_is_new()

@@ -14,7 +14,7 @@ MOST_LINES = 10
 
 Groups = dict[Message, list[Event]]  # the gravest message first, and its costliest event first
 
-_NEVER_USED = f"[gpu-unused] nothing has run on the GPU; {messages.CHOOSE_DEVICE}"
+_NEVER_USED = f"[gpu-unused] no work was seen on the GPU; {messages.CHOOSE_DEVICE}"
 
 
 def if_worth_saying(
@@ -138,12 +138,18 @@ def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_
 
 
 def _remedy(message: Message, event: Event) -> str:
-    if message.remedy is messages.KEEP_FLOAT64 and settings.float64_mode() == "exact":
-        return (
-            "if these lines ran before you chose exact, run them again; otherwise call .double() "
-            'on the model and on the other operands, and take out any mpsshim.float64("narrow")'
-        )
-    return message.remedy or formatting.split_advice(event)[0]
+    """It never asks for what is set already, or for what the user's own choice would overrule."""
+    advice, _ = formatting.split_advice(event)
+    if message.remedy is not messages.KEEP_FLOAT64:
+        return message.remedy or advice
+    if event.kind == "note" and advice:
+        return advice
+    return {
+        "auto": message.remedy,
+        "narrow": f"in place of your choice of narrow, {message.remedy}",
+        "exact": "run these lines again if they ran before you chose exact; otherwise take out "
+        'the mpsshim.float64("narrow") around them',
+    }[settings.float64_mode()]
 
 
 def _sentence(words: str) -> str:
