@@ -109,7 +109,7 @@ if __name__ == "__main__":
     for name, make, rounds in (
         ("MLP with Adam, against the CPU", mlp, 100),
         ("GP of 30 points, against the CPU", gaussian_process(30), 50),
-        ("GP of 700 points, against the CPU", gaussian_process(700), 7),
+        ("GP of 700 points, against the CPU", gaussian_process(700), 25),
     ):
         rows[name] = f"{ratio(make, rounds):.2f}x"
     if sys.platform != "darwin":  # only the simulator counts them
