@@ -22,7 +22,7 @@ SAME = {
     "integer_addbmm": "integer addbmm",
     "int64_index_add": "int64 index_add",
     "int64_unary": "int64 input",
-    "int64_scan complex_scan": "complex, or before macOS 13.3",
+    "int64_scan complex_scan": "cumulative sum or product",
     "integer_convolution": "integer convolution",
     "lstm_projection": "LSTM",
 }
@@ -45,3 +45,14 @@ def test_every_other_refusal_is_retried_in_every_release():
     for start in ALWAYS.values():
         (row,) = (row for row in ROWS if row.fault.startswith(start))
         assert all(row.is_needed_on(*machine) for machine in itertools.product(RELEASES, MACOS))
+
+
+def test_the_other_refusals_have_a_row_for_their_ops_in_each_release():
+    paired = " ".join(SAME).split()
+    for machine in itertools.product(RELEASES, MACOS):
+        rows = [row for row in ROWS if row.is_needed_on(*machine)]
+        paths = " ".join(f"{row.ops} {row.functions}" for row in rows).split()
+        covered = {path.rpartition(".")[2] for path in paths}
+        for fault in REFUSALS:
+            if fault.ops and fault.name not in paired and fault.exists_in(*machine):
+                assert covered.intersection(fault.ops.split()), (fault.name, machine)

@@ -21,9 +21,11 @@ def call(name, model, device, **options):
 
 
 def ill_conditioned(rank):
+    """Beyond float32 for any seed, but not float64: the CPU's answer must itself be stable."""
     model = nps.construct_convgnp(likelihood="lowrank", num_basis_functions=rank, **SMALL)
-    last = [m for m in model.modules() if getattr(m, "kernel_size", None) == (1,)][-1]
-    last.bias.data[1:-1] *= 1e4  # the covariance's factors
+    *_, bias = model.parameters()
+    assert bias.shape == (rank + 2,)  # the mean, the covariance's factors and the noise
+    bias.data[1:-1] *= 3e5
     return model
 
 
@@ -75,18 +77,20 @@ def test_an_explicit_dtype_is_respected():
         call("loglik", model, "mps", dtype_lik=torch.float64)
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("rank", [8, 64])
-def test_an_ill_conditioned_covariance_gives_the_loss_and_gradients_of_the_cpu(rank):
+def test_an_ill_conditioned_covariance_gives_the_loss_and_gradients_of_the_cpu(rank, seed):
     def loss_and_gradient(device):
         loss = call("loglik", model, device).sum()
         return loss, torch.autograd.grad(loss, list(model.parameters()))[-1]
 
+    torch.manual_seed(seed)
     model = ill_conditioned(rank)
     expected = loss_and_gradient("cpu")
     mpsshim.enable("neuralprocesses")
     loss, gradient = loss_and_gradient("mps")
-    same(loss, expected[0], rtol=1e-3)
-    assert (gradient.cpu() - expected[1]).norm() < 0.05 * expected[1].norm()
+    same(loss, expected[0])
+    assert (gradient.cpu() - expected[1]).norm() < 1e-3 * expected[1].norm()
     assert not any("jitter" in event.what for event in recorded())
     with mpsshim.float64("narrow"):
         assert abs(loss_and_gradient("mps")[0].item() - expected[0].item()) > 1
