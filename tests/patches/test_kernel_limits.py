@@ -170,6 +170,18 @@ def test_integer_linear_works_by_default():
     assert result.is_mps and result.cpu().equal(F.linear(x, x))
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag_backward_which_adds_int64_offsets(mode):
+    def gradient(device):
+        table = torch.linspace(-1, 2, 15).view(5, 3).to(device).requires_grad_()
+        words, offsets = (torch.tensor(x, device=device) for x in ([0, 1, 1, 3], [0, 1]))
+        F.embedding_bag(words, table, offsets, mode=mode).square().sum().backward()
+        return table.grad
+
+    mpsshim.enable()
+    same(gradient("mps"), gradient("cpu"))
+
+
 @has_torchscript
 def test_the_wrapped_hot_functions_can_be_scripted():
     mpsshim.enable("kernel_limits")

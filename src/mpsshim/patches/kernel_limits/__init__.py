@@ -236,6 +236,12 @@ RETRIED = (
         "int64 index_add", _RECORD.format("v2.8.0"), functions=_functions("index_add"), torch="<2.9"
     ),
     Workaround(
+        "int64 index_add in the backward of embedding_bag",
+        "https://github.com/pytorch/pytorch/blob/v2.4.1/aten/src/ATen/native/EmbeddingBag.cpp",
+        ops="index_add_",
+        torch="<2.5",
+    ),
+    Workaround(
         "int64 input",
         _SOURCE.format("v2.6.0", "UnaryOps"),
         functions=_functions("sigmoid", "log1p", "atan2"),
