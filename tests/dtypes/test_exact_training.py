@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from helpers import TORCH, assert_as_on_cpu, counting, f64
+from helpers import TORCH, assert_as_on_cpu, counting, f64, fuses_optimizers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -168,7 +168,7 @@ def test_checkpointing_saves_a_constant():
 
 
 OPTIMIZERS = [
-    (name, option)
+    pytest.param(name, option, marks=fuses_optimizers if option == "fused" else ())
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and name not in ("Optimizer", "SparseAdam", "Muon")
     for option in (None, "foreach", "fused")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import counting, f64, fails_without_patch, mps, recorded, same
+from helpers import counting, f64, fails_without_patch, fuses_optimizers, mps, recorded, same
 from torch import nn
 
 import mpsshim
@@ -246,7 +246,7 @@ def test_it_changes_nothing_else():
     assert recorded() == []
 
 
-@pytest.mark.parametrize("option", ["fused", "foreach"])
+@pytest.mark.parametrize("option", [pytest.param("fused", marks=fuses_optimizers), "foreach"])
 def test_an_optimizer_whose_state_was_left_behind(option):
     def fit(second_device):
         layer = module(nn.Linear, 2, 2).to(second_device)
@@ -264,6 +264,7 @@ def test_an_optimizer_whose_state_was_left_behind(option):
     same(fit("mps"), fit("cpu"))
 
 
+@fuses_optimizers
 def test_a_fused_op_with_operands_on_two_devices():
     def step(device):
         weight, velocity = torch.ones(2, device=device), torch.ones(2)

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import command, counting, mps, recorded, same, script
+from helpers import command, counting, keeps_strides, mps, recorded, same, script
 from planted_faults import (
     FAULTS,
     ignores_offset,
@@ -84,6 +84,7 @@ def test_rounding_is_no_fault():
     assert recorded() == []
 
 
+@keeps_strides
 def test_random_numbers_and_empty_tensors_are_as_without_it():
     def draw():
         torch.manual_seed(0)
@@ -323,6 +324,7 @@ def test_a_fault_that_the_first_calls_or_the_checks_own_copies_would_hide(name):
     assert not any(re.search("stays wrong|earlier calls|aten::mm", e.what) for e in findings())
 
 
+@keeps_strides
 def test_draws_from_the_wrong_distribution_and_their_reproduction(tmp_path):
     with planted(("normal_", scaled(0, lambda x, *rest: not x.is_contiguous()))):
         mpsshim.enable("heal")

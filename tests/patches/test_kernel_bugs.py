@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import TORCH, only, run, same
+from helpers import TORCH, keeps_strides, only, run, same
 
 import mpsshim
 from mpsshim import simulator
@@ -8,6 +8,7 @@ from mpsshim.pytorch import kernels
 
 
 @pytest.mark.simulator
+@keeps_strides
 def test_a_release_without_a_bug_pays_nothing():
     mpsshim.enable()
     assert kernels.is_ours("aten::lgamma") == (TORCH < 12)

@@ -120,7 +120,7 @@ FORKED = """
         assert torch.ones(2).sum() == 2 and x.shape == (2,)
 
     in_child(use)
-    after(torch.mps.is_available)
+    after(getattr(torch.mps, "is_available", torch.mps.device_count))  # new in torch 2.5
     torch.manual_seed(0)  # torch now calls every fork bad, but there is no device yet
     in_child(use)
     after(torch.backends.mps.is_available)

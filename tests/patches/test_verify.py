@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import TORCH, command, counting, mps, recorded, same, script
+from helpers import TORCH, command, counting, keeps_strides, mps, recorded, same, script
 
 import mpsshim
 from mpsshim import simulator
@@ -45,6 +45,7 @@ def test_a_wrong_kernel_in_backward():
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("columns", [3, 30_000])
+@keeps_strides
 def test_the_reproduction_stands_alone(columns, tmp_path, monkeypatch):
     monkeypatch.setenv("MPSSHIM_VERIFY_DIR", str(tmp_path))
     mpsshim.enable("verify")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, clean_environment, command, f64, mps, run, script
+from helpers import ROOT, builds_log_ndtr, clean_environment, command, f64, mps, run, script
 
 import mpsshim
 from mpsshim.recording import events, messages
@@ -25,6 +25,7 @@ def answers():
     return trust, to_do, gpu, "".join(harmless)
 
 
+@builds_log_ndtr
 def test_what_may_change_a_result_comes_first_and_the_harmless_is_one_line():
     mpsshim.enable()
     for _ in range(50):
@@ -37,6 +38,7 @@ def test_what_may_change_a_result_comes_first_and_the_harmless_is_one_line():
     assert re.fullmatch(r"Harmless: \[cpu-fallback\].*50 times.*\[workaround\].*", harmless)
 
 
+@builds_log_ndtr
 def test_harmless_changes_alone_ask_for_nothing():
     mpsshim.enable()
     torch.special.log_ndtr(mps(0.5))

@@ -46,6 +46,7 @@ def calls_seen():
         yield run
 
 
+@pytest.mark.skipif(not hasattr(torch.library.Library, "fallback"), reason="the watcher needs it")
 @pytest.mark.parametrize("name", KERNELS)
 def test_an_included_key_sees_only_the_callers_op(name, calls_seen):
     function, expected = KERNELS[name]

@@ -2,7 +2,7 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT, command, run, script
+from helpers import ROOT, builds_log_ndtr, command, run, script
 
 OUTSIDE_THE_SITE = sorted(ROOT.glob("*.md"))  # MkDocs checks the links of the others
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -22,6 +22,7 @@ def test_the_generated_pages_are_current():
 
 
 @pytest.mark.simulator
+@builds_log_ndtr
 def test_the_readme_shows_what_its_example_prints(tmp_path):
     readme = (ROOT / "README.md").read_text("utf-8")
     code, shown = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", readme, re.DOTALL).groups()
