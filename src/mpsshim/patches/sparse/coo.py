@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from mpsshim.ops import cpu_fallback
 from mpsshim.patches.sparse.entries import PATCH
 from mpsshim.patching.edits import Edits
@@ -16,7 +18,16 @@ def cover_missing_ops(edits: Edits) -> None:
     registered = internals.ops_with_kernel
     for name in sorted(set(registered("SparseCPU")).difference(registered("SparseMPS"))):
         if name.startswith("aten::") and not name.startswith(_NOT_COVERED):
-            kernels.intercept(edits, name, _on_cpu, backend="SparseMPS")
+            handler = _copy if name == "aten::copy_" else _on_cpu
+            kernels.intercept(edits, name, handler, backend="SparseMPS")
+
+
+def _copy(op: OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any) -> Any:
+    """A fallback stores its result with `copy_`, so this op cannot be one. torch 2.9 lacks it."""
+    target, source = args[:2]
+    if target.is_sparse and source.is_sparse:
+        return torch.ops.aten.copy_sparse_to_sparse_(target, source.to(target.device))
+    return _on_cpu(op, native, *args, **kwargs)
 
 
 def _on_cpu(op: OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any) -> Any:
