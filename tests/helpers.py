@@ -21,7 +21,7 @@ REFUSED = (TypeError, RuntimeError)
 has_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has none")
 fuses_optimizers = pytest.mark.skipif(TORCH < 5, reason="torch 2.4 refuses fused=True on MPS")
 keeps_strides = pytest.mark.skipif(TORCH < 5, reason="torch 2.4 has stride faults on every macOS")
-builds_log_ndtr = pytest.mark.skipif(TORCH < 5, reason="on torch 2.4, log_ndtr needs the CPU")
+builds_log_ndtr = pytest.mark.skipif(TORCH < 12, reason="without erfcx, log_ndtr needs the CPU")
 
 
 def needs(*packages):

@@ -127,7 +127,7 @@ def test_every_function_with_a_dtype_is_wrapped():
         function = getattr(owner, name, None)
         signature = (getattr(function, "__doc__", None) or "").strip().partition("\n\n")[0]
         is_native = not hasattr(getattr(function, "__wrapped__", function), "__code__")
-        if is_native and "dtype=" in signature and name not in factories.NOT_SUBSTITUTED:
+        if is_native and " dtype=" in signature and name not in factories.NOT_SUBSTITUTED:
             checked += 1
             if not isinstance(function, Handle):
                 unwrapped.append(name)

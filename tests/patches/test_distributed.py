@@ -145,7 +145,8 @@ def test_torchrun_with_loader_workers_reaches_the_cpus_weights(tmp_path):
         TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1,
         MPSSHIM=1,
     )
-    expected, actual = map(json.loads, done.stdout.splitlines())
+    results = (line for line in done.stdout.splitlines() if line.startswith("{"))  # gloo may print
+    expected, actual = map(json.loads, results)
     assert actual["device"] == "mps:0" and actual["losses"][-1] < actual["losses"][0]
     for figure in ("losses", "weights"):
         assert actual[figure] == pytest.approx(expected[figure], abs=1e-4)

@@ -69,7 +69,8 @@ def test_each_layout_moves_and_is_made_and_densifies_onto_the_real_device(name):
     assert_as_on_cpu(program)
     moved, dense, *_ = program("mps")
     assert isinstance(moved, Hosted) != is_native and type(dense) is torch.Tensor
-    assert {event.patch for event in recorded()} == (set() if is_native else {"sparse"})
+    is_complete = is_native and TORCH >= 10  # 2.9 cannot multiply a COO tensor
+    assert {event.patch for event in recorded()} == (set() if is_complete else {"sparse"})
     assert not any("float64" in event.what for event in recorded())
 
 
