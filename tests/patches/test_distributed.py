@@ -1,7 +1,9 @@
 """One rank in this process, and a training under `torchrun`. See also test_distributed_ranks.py."""
 
+import gc
 import json
 import sys
+import weakref
 
 import pytest
 import torch
@@ -34,6 +36,19 @@ def gradient_under_ddp(device="mps", **options):
     model = nn.parallel.DistributedDataParallel(layer, **options)
     model(torch.tensor([[2.0, 3.0]], device=device)).sum().backward()
     return layer.weight.grad
+
+
+def test_gloo_dies_after_its_group_so_that_its_threads_can_take_the_gil():
+    """In the other order, `destroy_process_group` straight after a call hangs now and then."""
+    mpsshim.enable("distributed")
+    join()
+    deaths = []
+    weakref.finalize(dist.group.WORLD, deaths.append, "group")
+    weakref.finalize(dist.group.WORLD._get_backend(torch.device("cpu")), deaths.append, "gloo")
+    dist.all_gather([mps(0.0)], mps(1.0))
+    dist.destroy_process_group()
+    gc.collect()
+    assert deaths == ["group", "gloo"]
 
 
 def test_ddp_in_one_process():
