@@ -16,11 +16,12 @@ WRAPS_AND_UNWRAPS = [
         ),
         "_functorch.vmap": ("_add_batch_dim", "_remove_batch_dim"),
         "_functorch.autograd_function": ("_wrap_for_grad", "_unwrap_for_grad", "_add_batch_dim"),
-        "_functorch.utils": ("unwrap_if_dead",),
         "": ("_C._functorch.unwrap_if_dead", "_C._functorch._unwrap_batched"),
     }.items()
     for name in names
 ]
+# Takes the wrappers of finished transforms off a tuple of arguments, for `Function.apply`.
+UNWRAP_DEAD = place(PART, "_functorch.utils:unwrap_dead_wrappers")
 CUSTOM_FUNCTION_CALL = "custom_function_call"  # the operator that stands for `Function.apply`
 find(PART, f"_functorch.autograd_function:{CUSTOM_FUNCTION_CALL}")
 # Called as (operator, args, kwargs): gives an operator to the innermost transform.

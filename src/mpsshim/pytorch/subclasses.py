@@ -19,6 +19,7 @@ make_subclass = find(_PART, ":Tensor._make_subclass")
 MAKE_SUBCLASS = place(_PART, ":Tensor._make_subclass")
 FUNCTION_BASE = find(_PART, "autograd.function:_SingleLevelFunction")
 CHECKPOINT_FORWARD = "_checkpoint_without_reentrant_generator"  # in torch.utils.checkpoint
+CHECKPOINT_PACKED = f"{CHECKPOINT_FORWARD}_impl"  # in newer releases; takes the inputs as a tuple
 CHECKPOINT_CHECKS = "_allowed_determinism_checks_to_fns"  # there too
 DATA: Any = vars(TensorBase)["data"]
 storage_of = TensorBase.untyped_storage  # below any wrapper

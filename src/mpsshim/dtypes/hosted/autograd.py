@@ -6,6 +6,7 @@ and custom functions also run later, in another thread, so each takes its float6
 
 import contextvars
 import functools
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
 from mpsshim.patching import proxies
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import backward_engine, operands, subclasses
+from mpsshim.pytorch import backward_engine, functorch, internals, operands, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.subclasses import subclasses_are_on, without_subclasses
 
@@ -49,6 +50,8 @@ def install(edits: Edits) -> None:
     backward_engine.run_inside(edits, _resume_subclasses)
     backward_engine.adjust_seeds(edits, _seeds_for_engine)
     edits.set(subclasses.FUNCTION_BASE, "apply", classmethod(_apply))
+    if isinstance(vars(torch.autograd.Function)["apply"], types.ClassMethodDescriptorType):
+        edits.set(torch.autograd.Function, "apply", classmethod(_apply_unless_transforming))
     edits.wrap(BackwardCFunction, "apply", _run_backward_of_function)
     edits.wrap(BackwardCFunction, "apply_jvp", _run_jvp_of_function)
     edits.wrap(FunctionCtx, "save_for_backward", _save_for_backward)
@@ -176,6 +179,15 @@ def _adapt_module_hooks(setup: Function, hooks: Any, results: Any, /) -> Any:
 # Custom functions and checkpointing
 
 
+def _apply_unless_transforming(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Newer releases write `Function.apply` in C++, which passes its base class by."""
+    if internals.is_transforming():  # the transform applies a function of its own
+        return super(subclasses.FUNCTION_BASE, cls).apply(*args, **kwargs)
+    if internals.has(functorch.PART):
+        args = getattr(*functorch.UNWRAP_DEAD)(args)
+    return _apply(cls, *args, **kwargs)
+
+
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     token = _inputs_of_function.set(args)
     try:
@@ -230,7 +242,10 @@ def _saved_tensors(node: Any) -> Any:
 
 
 def _cover_checkpoints(edits: Edits, module: Any) -> None:
-    edits.wrap(module, subclasses.CHECKPOINT_FORWARD, _checkpoint)
+    if hasattr(module, subclasses.CHECKPOINT_PACKED):
+        edits.wrap(module, subclasses.CHECKPOINT_PACKED, _checkpoint_packed)
+    else:
+        edits.wrap(module, subclasses.CHECKPOINT_FORWARD, _checkpoint)
     checks = getattr(module, subclasses.CHECKPOINT_CHECKS, {})
     if describe := checks.get("default"):
         edits.on_undo(lambda: checks.update(default=describe))
@@ -244,12 +259,22 @@ def _describe_saved(describe: Function, t: Tensor) -> Any:
 
 
 def _checkpoint(start: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return start(_repeatable(function, args), *args, **kwargs)
+
+
+def _checkpoint_packed(
+    start: Function, function: Function, inputs: Sequence[Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return start(_repeatable(function, inputs), inputs, *args, **kwargs)
+
+
+def _repeatable(function: Function, args: Sequence[Any]) -> Function:
     """The function runs again during backward, and must get the same dtypes and classes."""
     slots = _slots(args)
     in_region = modes.bound(function)
 
     def with_classes(*inputs: Any, **named: Any) -> Any:
-        own = slots[len(slots) - len(inputs) :]  # the options come before the inputs
+        own = slots[len(slots) - len(inputs) :]  # options may come before the inputs
         return in_region(*map(_for_python, inputs, own), **named)
 
-    return start(with_classes, *args, **kwargs)
+    return with_classes

@@ -18,12 +18,18 @@ def install(edits: Edits) -> None:
     internals.require(functorch.PART)
     for owner, name in functorch.WRAPS_AND_UNWRAPS:
         edits.wrap(owner, name, keep_hosted)
+    edits.wrap(*functorch.UNWRAP_DEAD, _keep_each_hosted)
     edits.put(op_table.HANDLERS, functorch.CUSTOM_FUNCTION_CALL, _call_custom_function)
 
 
 def keep_hosted(rewrap: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     result = rewrap(t, *args, **kwargs)
     return operands.map_tensors(host, result) if isinstance(t, Hosted) else result
+
+
+def _keep_each_hosted(unwrap: Function, given: operands.Args, /) -> operands.Args:
+    pairs = zip(given, unwrap(given), strict=True)
+    return tuple(host(new) if isinstance(old, Hosted) else new for old, new in pairs)
 
 
 def _call_custom_function(operator: Function, /, *args: Any, **kwargs: Any) -> Any:
