@@ -19,7 +19,8 @@ def patched(fresh_start):
 
 
 def check(function, *inputs, on_device=True, **tolerances):
-    """Values, dtypes and gradients are the CPU's. Before 2.13 an ingredient may be missing too."""
+    """Values, dtypes and gradients are the CPU's. Before 2.13 an ingredient may be missing too,
+    and later releases have kernels for some of what needs the CPU."""
 
     def evaluate(device):
         moved = [t.detach().to(device).requires_grad_(t.requires_grad) for t in inputs]
@@ -32,7 +33,7 @@ def check(function, *inputs, on_device=True, **tolerances):
     actual, expected = evaluate("mps"), evaluate("cpu")
     assert [(t.dtype, t.is_mps) for t in actual] == [(t.dtype, True) for t in expected]
     same(actual, [t.detach() for t in expected], equal_nan=True, **tolerances)
-    if TORCH >= 13:
+    if TORCH == 13 or (TORCH > 13 and on_device):
         assert on_device == all(event.kind != "cpu" for event in recorded())
 
 

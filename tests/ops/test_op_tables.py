@@ -17,7 +17,7 @@ from mpsshim.patches.narrow_float64 import promotion
 from mpsshim.pytorch import internals, kernels
 
 # Names that only these releases of torch have.
-OF_SOME_RELEASES = {"is_tf32_supported": ">=2.7"}
+OF_SOME_RELEASES = {"is_tf32_supported": ">=2.7", "cholesky": "<2.14"}
 
 ATEN = {
     name.removeprefix("aten::").partition(".")[0]

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import command, counting, keeps_strides, mps, recorded, same, script
+from helpers import command, counting, has_torchscript, keeps_strides, mps, recorded, same, script
 from planted_faults import (
     FAULTS,
     ignores_offset,
@@ -345,6 +345,7 @@ def test_overlapping_operands_stay_an_error():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@has_torchscript
 def test_a_traced_function_with_a_constant():
     mpsshim.enable("heal")
     assert torch.jit.trace(lambda x: x * 2, mps(1.0))(mps(3.0)).item() == 6

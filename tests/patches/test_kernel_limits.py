@@ -130,14 +130,16 @@ COMPLEX = {
 def test_complex_ops_forward_and_backward(name):
     a = torch.randn(3, 3, dtype=torch.complex64)
     expected = with_gradients(COMPLEX[name], a, "cpu")
-    if name != "unfold" or TORCH >= 8:  # before, a Mac runs its backward on the CPU
+    is_mended = TORCH >= 15 and name in ("var", "std_mean", "std of a constant", "power")
+    is_on_cpu = TORCH < 8 and name == "unfold"  # a Mac itself sends the backward there
+    if not (is_mended or is_on_cpu):
         with fails_without_patch((RuntimeError, AssertionError)):
             same(with_gradients(COMPLEX[name], a, "mps"), expected)
     mpsshim.enable()
     actual = with_gradients(COMPLEX[name], a, "mps")
     same(actual, expected, rtol=1e-3, atol=1e-4)
     assert [(t.dtype, t.is_mps) for t in actual] == [(t.dtype, True) for t in expected]
-    assert recorded()
+    assert is_mended or recorded()
 
 
 def test_complex_variance_stays_on_the_device(monkeypatch):

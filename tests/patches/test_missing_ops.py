@@ -124,8 +124,8 @@ def test_transfers():
 
 def test_a_trip_in_backward_names_the_users_line():
     mpsshim.enable("missing_ops")
-    target = mps(1, 2).unsqueeze(0)
-    with_gradient(lambda t: F.ctc_loss(t.log_softmax(2), target, [4], [2]), 4, 1, 3)("mps")
+    quantize = torch._fake_quantize_learnable_per_tensor_affine  # no release has its backward
+    with_gradient(lambda t: quantize(t, mps(0.1), mps(0.0), 0, 255), 3)("mps")
     (event,) = (e for e in recorded() if "backward" in e.what)
     assert event.kind == "cpu" and event.seconds > 0 and event.user_site.startswith(__file__)
 

@@ -144,7 +144,7 @@ PROGRAM = """
     if hasattr(torch.jit, "script"):
         scripted = torch.jit.CompilationUnit("def f(x):\\n  return x.to(7)\\n").f
     else:
-        scripted = torch.Tensor.double
+        scripted = lambda x: x.double()
     attempt("forward_mode")  # torch's lazy imports are paid for once
     torch.optim.SGD([f64()]).step()
     import packaging.specifiers
