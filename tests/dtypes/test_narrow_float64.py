@@ -188,6 +188,12 @@ def test_the_source_is_left_as_it_was():
     assert source.resize_(100)[:2].tolist() == [1, 2]
 
 
+def test_an_empty_batch_keeps_its_strides():
+    """On torch 2.8, the simulated `linear` aborts for an input with a stride of 0."""
+    mpsshim.enable("narrow_float64")
+    assert torch.empty(0, 3, dtype=F64).to("mps").stride() == (3, 1)
+
+
 def test_double_makes_a_copy_as_on_the_cpu():
     mpsshim.enable("narrow_float64")
     original = x("mps")

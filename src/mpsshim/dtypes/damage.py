@@ -69,7 +69,7 @@ def _cast_if_harmless(t: Tensor) -> Tensor | None:
     """The common case. NumPy reads the processor's overflow and underflow flags as it casts,
     which saves the passes that torch would need."""
     numpy: Any = _numpy()
-    if numpy is None or t.is_neg():
+    if numpy is None or t.is_neg() or t.numel() == 0:  # NumPy gives an empty array strides of 0
         return None
     try:
         # `t.numpy()` would stop the user's tensor from being resized ever after.
