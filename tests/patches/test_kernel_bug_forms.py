@@ -397,6 +397,7 @@ def test_tracing_is_not_disturbed(turn_on):
 
 
 @pytest.mark.simulator
+@pytest.mark.skipif(TORCH == 8, reason="there, linear needs contiguous operands")
 def test_a_step_that_needs_no_repair_gets_no_kernel_wait_or_record():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     net, x = nn.Sequential(layer, nn.Linear(8, 1)).to("mps"), values("mps", 2, 5, 8)

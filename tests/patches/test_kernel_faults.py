@@ -12,6 +12,8 @@ from mpsshim_simulator.faults import BUGS
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", cases.FAULT_CASES)
 def test_each_fault_whichever_release_has_it(name, monkeypatch):
+    if name == "attention_dropout" and TORCH == 12:
+        pytest.skip("torch 2.12 ignores the dropout before it could refuse it")
     patch = "kernel_bugs" if any(row.name == name for row in BUGS) else "kernel_limits"
     monkeypatch.setenv(f"MPSSHIM_{patch.upper()}", "on")
     with simulator.fault(name):
