@@ -20,7 +20,7 @@ def install(torch_version: Version, macos: Version) -> None:
     if hasattr(torch.mps, "current_stream"):  # the class behind it is compiled out
         stream = torch.Stream(stream_id=0, device_index=0, device_type=_MPS_TYPE)
         setattr(torch.mps, "current_stream", lambda device=None: stream)  # noqa: B010
-    if torch_version <= (2, 5):
+    if torch_version <= (2, 6):
         setattr(torch, "Generator", _generator_class(torch.Generator))  # noqa: B010
     setattr(torch.UntypedStorage, "mps", _storage_to_mps)  # noqa: B010
     setattr(platform, "processor", lambda: "arm")  # noqa: B010 - Lightning checks it for MPS
