@@ -16,9 +16,10 @@ _world = find("distributed", "distributed.distributed_c10d:_world")
 _get_backend = find("distributed", "distributed:ProcessGroup._get_backend")
 _register_backend = find("distributed", "distributed:ProcessGroup._register_backend")
 _device_types = find("distributed", "distributed:ProcessGroup._device_types")
+# Each group that `share_gloo` has served, with the handles of its backends.
 # Older releases destroy a group with the GIL held, and wait for gloo's threads, one of which may need
 # the GIL to free a staged tensor. A backend's own handle lets go of the GIL, so it must die last.
-_last_handles: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+gloo_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 class Kind(enum.Enum):
@@ -68,5 +69,5 @@ def share_gloo(group: Any) -> bool:
         if device.type not in present:
             gloo = torch.distributed.ProcessGroup.BackendType.GLOO
             _register_backend(group, device, gloo, backends[0])
-    _last_handles[group] = backends
+    gloo_groups[group] = backends
     return True

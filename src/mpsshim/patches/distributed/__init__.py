@@ -57,9 +57,6 @@ def _new_group(install: Callable[[], None], make: Function, /, *args: Any, **kwa
 def _serve(install: Callable[[], None], group: object) -> None:
     """A rank that is not in a new group gets a number in its place."""
     if isinstance(group, dist.ProcessGroup) and process_groups.share_gloo(group):
-        from mpsshim.patches.distributed import calls
-
-        calls.gloo_groups.add(group)
         install()
 
 

@@ -7,7 +7,6 @@ every rank, so that cannot deadlock.
 
 import functools
 import time
-import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -19,10 +18,8 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, kernels, operands, process_groups
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
-from mpsshim.pytorch.process_groups import Kind
+from mpsshim.pytorch.process_groups import Kind, gloo_groups
 from mpsshim.recording import events
-
-gloo_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def install(edits: Edits) -> None:
