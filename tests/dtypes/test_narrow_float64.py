@@ -1,4 +1,5 @@
 import io
+import re
 import threading
 import warnings
 
@@ -127,7 +128,8 @@ def test_every_function_with_a_dtype_is_wrapped():
         function = getattr(owner, name, None)
         signature = (getattr(function, "__doc__", None) or "").strip().partition("\n\n")[0]
         is_native = not hasattr(getattr(function, "__wrapped__", function), "__code__")
-        if is_native and " dtype=" in signature and name not in factories.NOT_SUBSTITUTED:
+        takes_dtype = re.search(r"\bdtype=", signature)  # not `out_dtype`
+        if is_native and takes_dtype and name not in factories.NOT_SUBSTITUTED:
             checked += 1
             if not isinstance(function, Handle):
                 unwrapped.append(name)
