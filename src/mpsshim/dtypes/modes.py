@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from mpsshim.base import settings
 from mpsshim.base.settings import FLOAT64_MODES, Float64Mode
 from mpsshim.base.stderr import nearest
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 
 Parameters = ParamSpec("Parameters")
@@ -34,7 +35,6 @@ _outer_regions: contextvars.ContextVar[tuple[Region, ...]] = contextvars.Context
     "outer_float64_regions", default=()
 )
 _choosers: dict[str, None] = {}  # the patches that want `exact` for the whole process
-_preparations: dict[str, Callable[[], None]] = {}
 
 
 def float64(mode: Float64Mode) -> "Choice":
@@ -107,16 +107,10 @@ def bound(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
     return in_region
 
 
-def before_exact(edits: Edits, action: Callable[[], None]) -> None:
-    """Call `action` whenever `exact` is selected, and now if it is."""
-    edits.put(_preparations, edits.name, action)
-    prepare()
-
-
 def prepare() -> None:
-    if is_exact():
-        for action in list(_preparations.values()):
-            action()
+    """Have the support for hosted tensors installed if the mode is `exact`."""
+    if not facts.EXACT_WAS_SELECTED.holds and is_exact():
+        facts.EXACT_WAS_SELECTED.establish()
 
 
 class Choice:

@@ -4,7 +4,6 @@ float64 becomes float32, complex128 becomes complex64, and the small floats are 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from mpsshim.dtypes import notice
 from mpsshim.dtypes.damage import checked_cast, is_small
 from mpsshim.dtypes.request import DOUBLES, Request, double_of
+from mpsshim.patching import facts
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands, signatures
 from mpsshim.pytorch.internals import plain_to
@@ -20,8 +20,6 @@ from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 from mpsshim.recording import events
 
 _NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-
-on_first_narrowing: dict[str, Callable[[], None]] = {}  # each removes itself when it is called
 
 
 def stand_in(dtype: torch.dtype) -> torch.dtype:
@@ -103,9 +101,8 @@ def record(request: Request, got: Tensor) -> None:
     events.record(request.patch, kind, what, nbytes=size, origin=request.origin, name=request.name)
     if request.named and kind == "narrowed":
         notice.narrowed_by_name()
-    if on_first_narrowing and kind == "narrowed":
-        for action in list(on_first_narrowing.values()):
-            action()
+    if kind == "narrowed" and not facts.NARROWED.holds:
+        facts.NARROWED.establish()
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from mpsshim.dtypes.damage import checked_cast
 from mpsshim.dtypes.hosted import hosting, layouts, support, symbolic
 from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
 from mpsshim.dtypes.request import DOUBLES, Request
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
@@ -72,6 +73,7 @@ def can_host() -> bool:
 
 
 def policy_for(asked: Request) -> DtypePolicy:
+    facts.MPS_IS_USED.establish()
     if asked.dtype not in DOUBLES:
         return narrowing
     symbolic.mode_guard.add()

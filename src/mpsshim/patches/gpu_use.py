@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import backward_engine, first_use, internals
 from mpsshim.recording import events, gpu_use
 
 
 def apply(edits: Edits) -> None:
-    first_use.watch(edits, gpu_use.note_tensor)
+    first_use.watch(edits)
+    edits.when(facts.TENSOR_IS_ON_GPU, lambda edits: gpu_use.note_tensor())
     edits.optional("training", lambda part: backward_engine.run_inside(part, _note_backward))
     gpu_use.start_watching()
     edits.on_undo(gpu_use.stop_watching)

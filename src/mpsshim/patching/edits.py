@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import itertools
-import sys
-import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import wrapt
 
 from mpsshim.base.stderr import warn
-from mpsshim.patching import import_hooks, proxies
+from mpsshim.patching import facts, import_hooks, pause, proxies, rebinding
 from mpsshim.patching.proxies import Handle
 from mpsshim.recording import events
 
@@ -25,11 +23,7 @@ Wrapper = Callable[Concatenate[Callable[Parameters, Result], Parameters], Result
 
 # Handles are reused, so that a name imported from a patched module works after a disable and enable.
 _handles: dict[tuple[int, str], Handle] = {}
-# By handle, the namespaces that imported the original by name; each is kept under its id.
-_adopted: dict[int, dict[int, dict[str, Any]]] = {}
 _layer_numbers = itertools.count()
-further_rebinders: list[Callable[[str, object, object], None]] = []  # called as (name, old, new)
-_batch = threading.local()
 
 
 class Edits:
@@ -37,11 +31,14 @@ class Edits:
 
     `forced` is true when the patch is `on` rather than `auto`: version gates do not apply then.
     `late` is true when other code has run since the target was imported, and may hold its originals.
+    `stays` is true for edits that go on working inside `mpsshim.disabled()`.
     """
 
     def __init__(self, name: str, forced: bool = False, late: bool = False, rank: int = 0) -> None:
         self.name, self.forced, self.late, self.rank = name, forced, late, rank
+        self.stays = False
         self.parts: list[Edits] = []
+        self._awaited: facts.Fact | None = None
         self._lost: list[str] = []
         self._undo: list[Callable[[], object]] = []
         self._open = True
@@ -51,17 +48,44 @@ class Edits:
 
     def undo(self) -> None:
         """Undo every edit, the last first. An action that raises does not stop the others."""
-        self._open = False
-        actions, self._undo = self._undo, []
-        with contextlib.ExitStack() as stack:
+        with facts.LOCK, contextlib.ExitStack() as stack:
+            self._open = False
+            actions, self._undo = self._undo, []
             for action in actions:
                 stack.callback(action)
 
     def nested(self, name: str) -> "Edits":
         """Edits that can be undone by themselves, and are undone with these at the latest."""
         inner = Edits(f"{self.name}.{name}", self.forced, self.late, self.rank)
+        inner.stays, inner._awaited = self.stays, self._awaited
         self.parts.append(inner)
         self.on_undo(inner.undo)
+        return inner
+
+    def when(self, fact: facts.Fact, install: Callable[["Edits"], object]) -> None:
+        """Make further edits when a fact becomes true, or now if it is.
+
+        The call that makes it true is the program's, so it goes on if they fail.
+        """
+
+        def later() -> None:
+            self.late = True
+            self._guarded("a late part", functools.partial(install, self))
+
+        with facts.LOCK:
+            if fact.holds:
+                install(self)
+            else:
+                self.put(fact.waiting, later, None)
+
+    def dormant_until(self, fact: facts.Fact) -> "Edits":
+        """Edits whose wrappers wait for a fact.
+
+        A function gets an empty handle meanwhile, since a program may store it where no rebinding
+        reaches. An operator, which Python looks up at each use, is left as it is.
+        """
+        inner = self.nested("dormant")
+        inner.name, inner._awaited = self.name, fact
         return inner
 
     def optional(self, part: str, install: Callable[["Edits"], object]) -> None:
@@ -87,11 +111,9 @@ class Edits:
 
     def set(self, owner: Any, name: str, value: object) -> None:
         """Set an attribute of a module or class."""
-        if name in vars(owner):
-            self.on_undo(functools.partial(setattr, owner, name, vars(owner)[name]))
-        else:
-            self.on_undo(functools.partial(delattr, owner, name))
-        setattr(owner, name, value)
+        key, before = object(), vars(owner).get(name, pause.ABSENT)
+        pause.add(key, pause.Switch(owner, name, value, before))
+        self.on_undo(functools.partial(pause.remove, key))
 
     def put(self, table: dict[Key, Value], key: Key, value: Value) -> None:
         """Add an entry to a table that does not have it."""
@@ -103,31 +125,33 @@ class Edits:
 
         A method's `self` is the first of `args`. Re-exports of a library's function are rebound.
         """
-        key = (id(owner), name)
-        known = _handles.get(key)
-        if known is not None and wrapt.find_wrapper(getattr(owner, name), known) is not None:
+        if not self._open:
+            raise RuntimeError(f"the edits of {self.name} have been undone")
+        key = f"{self.name} {next(_layer_numbers):012}"  # a second wrapper goes round the first
+        layer = proxies.Layer(self.rank, key, wrapper, self.stays)
+        if self._awaited is None or self._awaited.holds:
+            return self._add(owner, name, layer)
+        if not name.startswith("__"):
+            self._add(owner, name, layer._replace(wrapper=None))
+        return self.when(self._awaited, lambda edits: edits._add(owner, name, layer))
+
+    def _add(self, owner: Any, name: str, layer: proxies.Layer) -> None:
+        known = _handles.get((id(owner), name))
+        if known is not None and (
+            layer.owner in known._self_layers  # dormant, wherever the program has put it since
+            or wrapt.find_wrapper(getattr(owner, name), known) is not None
+        ):
             handle = known  # another patch uses it, or it was left under someone else's wrapper
         else:
             handle = wrapt.wrap_object(owner, name, _handle_for, (known, owner, name))  # type: ignore[arg-type]
-        _handles[key] = handle
-        layer = f"{self.name} {next(_layer_numbers):012}"  # a second wrapper goes round the first
-        self.on_undo(functools.partial(_unwrap, owner, name, handle, layer))
-        proxies.add_layer(handle, proxies.Layer(self.rank, layer, wrapper))
-        if isinstance(owner, types.ModuleType):
-            original = handle.__wrapped__
-            if self.late and id(original) in self._importers.held_ids:
-                _adopted.setdefault(id(handle), {}).update(
-                    {
-                        id(names): names
-                        for names in self._importers.namespaces
-                        if names.get(name) is original
-                    }
-                )
-            _rebind(owner, name, handle, original, handle)
-
-    @functools.cached_property
-    def _importers(self) -> "_Importers":
-        return getattr(_batch, "importers", None) or _Importers()
+            if isinstance(owner, types.ModuleType):
+                original = handle.__wrapped__
+                if self.late:
+                    handle._self_imported += rebinding.importers().names_of(original)
+                rebinding.rebind(owner, name, handle._self_imported, original, handle)
+        _handles[id(owner), name] = handle
+        self.on_undo(functools.partial(_unwrap, owner, name, handle, layer.owner))
+        proxies.add_layer(handle, layer)
 
     def wrap_if_present(self, owner: Any, name: str, wrapper: Wrapper[Parameters, Result]) -> None:
         """Wrap what only some releases have. `owner` may be None."""
@@ -138,38 +162,23 @@ class Edits:
         """Make further edits once an optional module is there. Its import goes on if they fail."""
 
         def guarded(loaded: types.ModuleType) -> None:
-            try:
-                if self._open:
-                    apply(loaded)
-            except Exception as error:
-                self.lose(module, f"{type(error).__name__}: {error}")
-                warn(f"{self.name} does not cover {module}: {type(error).__name__}: {error}")
+            self._guarded(module, functools.partial(apply, loaded))
 
         self.on_undo(import_hooks.watch(module, guarded))
 
-
-class _Importers:
-    """The modules that may have done `from library import name` before a patch came."""
-
-    @functools.cached_property
-    def namespaces(self) -> list[dict[str, Any]]:
-        return [vars(module) for name, module in _modules() if name.partition(".")[0] != "torch"]
-
-    @functools.cached_property
-    def held_ids(self) -> frozenset[int]:
-        """The objects that they hold, which spares a search for most functions."""
-        return frozenset(map(id, itertools.chain.from_iterable(map(dict.values, self.namespaces))))
+    def _guarded(self, part: str, install: Callable[[], object]) -> None:
+        try:
+            with facts.LOCK:
+                if self._open:
+                    install()
+        except Exception as error:
+            self.lose(part, f"{type(error).__name__}: {error}")
+            warn(f"{self.name} does not cover {part}: {type(error).__name__}: {error}")
 
 
-@contextlib.contextmanager
-def one_batch() -> Iterator[None]:
-    """Let the edits that are made in a block share one search of the loaded modules."""
-    outer = getattr(_batch, "importers", None)
-    _batch.importers = _Importers()
-    try:
-        yield
-    finally:
-        _batch.importers = outer
+def handle_of(owner: Any, name: str) -> Any:
+    """The handle of a function that has been wrapped."""
+    return _handles[id(owner), name]
 
 
 def _handle_for(original: Any, known: Handle | None, owner: Any, name: str) -> Handle:
@@ -186,27 +195,4 @@ def _unwrap(owner: Any, name: str, handle: Handle, layer: str) -> None:
     with contextlib.suppress(wrapt.WrapperNotOutermostError):
         wrapt.unwrap_object(owner, name, handle, missing_ok=True)
     if isinstance(owner, types.ModuleType):
-        _rebind(owner, name, handle, handle, handle.__wrapped__)
-
-
-def _rebind(owner: types.ModuleType, name: str, handle: Handle, old: Any, new: Any) -> None:
-    """Point a function's re-exports, and names imported from its module, at `new`."""
-    namespaces = list(_adopted.get(id(handle), {}).values())
-    package = owner.__name__.partition(".")[0]
-    if package != "torch":
-        namespaces += [vars(m) for n, m in _modules() if n.partition(".")[0] == package]
-    for namespace in namespaces:
-        if namespace.get(name) is old:
-            namespace[name] = new
-    # torch gives `__torch_function__` whatever the extension holds under this name.
-    for rebind in further_rebinders:
-        rebind(name, old, new)
-    # Pickles, and a Python function's own call of `handle_torch_function`, look where it is defined.
-    home = getattr(old, "__self__", None) or sys.modules.get(getattr(old, "__module__", None) or "")
-    if isinstance(home, types.ModuleType) and vars(home).get(new.__name__) is old:
-        setattr(home, new.__name__, new)
-
-
-def _modules() -> list[tuple[str, types.ModuleType]]:
-    """The loaded modules, except lazy ones, which a look inside would load."""
-    return [item for item in sys.modules.copy().items() if type(item[1]) is types.ModuleType]
+        rebinding.rebind(owner, name, handle._self_imported, handle, handle.__wrapped__)

@@ -3,16 +3,17 @@
 import functools
 import importlib.machinery
 import sys
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
+from mpsshim.base.locks import new_lock
+
 Callback = Callable[[ModuleType], None]
 
-_lock = threading.Lock()
+_lock = new_lock()
 _callbacks: dict[str, list[Callback]] = {}
 _complete: dict[str, ModuleType] = {}
 

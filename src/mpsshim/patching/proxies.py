@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import wrapt
 
+from mpsshim.patching import pause
+from mpsshim.patching.rebinding import Name
+
 if not hasattr(wrapt, "BaseObjectProxy") or not hasattr(wrapt, "unwrap_object"):
     raise ImportError(f"mpsshim needs wrapt 2.4 or newer, and {wrapt.__file__} is older")
 
@@ -20,17 +23,19 @@ class Layer(NamedTuple):
 
     rank: int
     owner: str
-    wrapper: Function  # called as wrapper(wrapped, *args, **kwargs)
+    wrapper: Function | None  # called as wrapper(wrapped, *args, **kwargs); None while dormant
+    stays: bool  # whether it is called during a pause
 
 
 class Handle(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
     """Stands in for a callable. Each has a class of its own, whose `__call__` is the layers bound
-    to the original, so that a call costs one Python frame a layer, and none without layers."""
+    to the original, so that a call costs one Python frame a layer, and a method's one more."""
 
     def __init__(self, wrapped: Any, owner: Any, name: str) -> None:
         super().__init__(wrapped)
         self._self_home = (owner, name)
         self._self_layers: dict[str, Layer] = {}
+        self._self_imported: list[Name] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -120,9 +125,19 @@ def _originals_recipe(handle: Handle) -> Any:
 
 
 def _link(handle: Handle) -> None:
-    call = wrapped = handle.__wrapped__
-    for _, _, wrapper in sorted(handle._self_layers.values()):
-        if call is not wrapped:  # a wrapper may read the name of what it wraps
-            call.__name__ = wrapped.__name__
-        call = functools.partial(wrapper, call)
-    setattr(type(handle), "__call__", staticmethod(call))  # noqa: B010
+    layers = sorted(handle._self_layers.values())
+    running = _chain(handle.__wrapped__, layers)
+    paused = _chain(handle.__wrapped__, [layer for layer in layers if layer.stays])
+    pause.add(type(handle), pause.Switch(type(handle), "__call__", running, paused))
+    if all(layer.stays or layer.wrapper is None for layer in layers):
+        del pause.switches[type(handle)]  # a pause changes nothing
+
+
+def _chain(wrapped: Any, layers: list[Layer]) -> object:
+    call = wrapped
+    for layer in layers:
+        if layer.wrapper is not None:
+            if call is not wrapped:  # a wrapper may read the name of what it wraps
+                call.__name__ = wrapped.__name__
+            call = functools.partial(layer.wrapper, call)
+    return staticmethod(call)

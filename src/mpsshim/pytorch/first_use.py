@@ -1,56 +1,80 @@
-"""Notice the first tensor that a program puts on the GPU.
+"""Watch the ways onto the device, until the first tensor has taken one.
 
-torch cannot be asked without creating the Metal device. So wrappers watch every function that takes
-a device, and then come off. `Module.to` and `torch.load` call these functions too.
+torch cannot be asked whether MPS is in use without creating the Metal device. A call that names
+`mps` wakes the dormant wrappers before it runs, so that it is served as any later call is.
 """
 
-import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
-from mpsshim.patching.edits import Edits
+from mpsshim.patching.edits import Edits, handle_of
+from mpsshim.patching.facts import MPS_IS_USED, TENSOR_IS_ON_GPU
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
 from mpsshim.pytorch import internals, schemas
 
+_Device = torch.device
 _OUTERMOST = 1_000_000  # a patch may make the tensor without calling the function that it wraps
 
-_actions: dict[str, Callable[[], None]] = {}
-_has_happened = False
 
-
-def watch(edits: Edits, action: Callable[[], None] = lambda: None) -> None:
-    """Keep `has_happened` current, and call `action` when it is true."""
-    if _has_happened:
-        action()
-    else:
-        edits.put(_actions, edits.name, action)
-        _install(edits)
-
-
-def has_happened() -> bool:
-    return _has_happened
+def deferred(edits: Edits) -> Edits:
+    """Edits whose wrappers wait until the program uses MPS."""
+    watch(edits)
+    return edits.dormant_until(MPS_IS_USED)
 
 
 @shared
-def _install(edits: Edits) -> None:
-    edits.rank = _OUTERMOST
-    make = functools.partial(_make, edits)
-    for owner, name in schemas.taking("device"):
-        edits.wrap(owner, name, make)
+def watch(edits: Edits) -> None:
+    """Keep the facts about the use of MPS current."""
+    if edits.late and not TENSOR_IS_ON_GPU.holds:
+        _note(gc.get_referrers(*_with_subclasses(Tensor)))  # an object refers to its class
+    if TENSOR_IS_ON_GPU.holds:
+        return
+    ways = edits.nested("ways onto the device")
+    ways.rank, ways.stays = _OUTERMOST, True
+    for owner, name in (*schemas.taking("device"), *internals.ways_onto_a_device()):
+        if hasattr(owner, name):
+            ways.wrap(owner, name, _watcher(owner, name))
+    edits.when(TENSOR_IS_ON_GPU, lambda edits: ways.undo())
 
 
-def _make(edits: Edits, make: Function, /, *args: Any, **kwargs: Any) -> Any:
-    global _has_happened
-    result = make(*args, **kwargs)
-    if type(result) is Tensor and not _has_happened:
-        with internals.without_torch_function():
-            is_on_device = result.is_mps
-        if is_on_device:
-            _has_happened = True
-            edits.undo()
-            for action in list(_actions.values()):
-                action()
-    return result
+def _watcher(owner: Any, name: str) -> Function:
+    is_positional = name in ("to", "plain_to")
+
+    def make(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        device = args[1] if is_positional and len(args) > 1 else None
+        if kwargs:
+            device = kwargs.get("device", device)
+        kind = type(device)  # a number is an index of the machine's accelerator
+        is_asked = kind is int or ((kind is str or kind is _Device) and str(device)[:3] == "mps")
+        if is_asked and not MPS_IS_USED.holds:
+            MPS_IS_USED.establish()
+            return handle_of(owner, name)(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if type(result) is not Tensor or has_torch_function_unary(result) or result.is_mps:
+            _note([result])
+        return result
+
+    return make
+
+
+def _note(values: Iterable[object]) -> None:
+    with internals.without_torch_function():
+        is_on_gpu = any(map(_is_on_gpu, values))
+    if is_on_gpu:
+        TENSOR_IS_ON_GPU.establish()
+
+
+def _is_on_gpu(value: Any) -> bool:
+    if issubclass(type(value), torch.nn.Module):
+        return any(t.is_mps for t in (*value.parameters(), *value.buffers()))
+    return issubclass(type(value), Tensor) and bool(internals.TensorBase.is_mps.__get__(value))
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))

@@ -8,13 +8,15 @@ import contextlib
 import ctypes
 import gc
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from mpsshim.patching.edits import Edits, further_rebinders
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.rebinding import further_rebinders
 
 Part = Literal[
     "conversions",
@@ -125,6 +127,16 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool, Any]:
 def convert_state(module: nn.Module, convert: Callable[[Tensor], Tensor], **options: bool) -> Any:
     """Replace a module's parameters, gradients and buffers, keeping each parameter's identity."""
     return getattr(module, CONVERT_STATE)(convert, **options)
+
+
+def ways_onto_a_device() -> list[Place]:
+    """What can make a tensor on any device, other than the public functions with a `device`."""
+    ops = (OpOverload, type(torch.ops.aten.add))
+    return [
+        *((sys.modules[__name__], "plain_to"), (Tensor, "new"), (torch.jit, "load")),
+        *((torch, "from_dlpack"), (torch.utils.dlpack, "from_dlpack")),
+        *((kind, "__call__") for kind in ops),
+    ]
 
 
 def base_of(t: Tensor) -> Tensor:

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, quirks
+from mpsshim.pytorch import first_use, internals, mapping, operands, quirks
 from mpsshim.pytorch.internals import Key, OpOverload, schema_of
 
 Native = Function | None  # the kernel that would have run; None if MPS has none
@@ -69,8 +71,16 @@ def intercept(
     internals.require("Python kernels")
     site = _sites.setdefault((name, backend), _Site(name, backend))
     entry = _Entry((rank, edits.rank), above_autograd, handler)
-    edits.on_undo(functools.partial(site.remove, entry))
-    site.add(entry)
+
+    def add(edits: Edits) -> None:
+        edits.on_undo(functools.partial(site.remove, entry))
+        site.add(entry)
+
+    if quirks.overridden_kernels_can_be_called() or is_missing(name):
+        add(edits)
+    else:  # it may stand on `BackendSelect`, through which the CPU's calls pass too
+        first_use.watch(edits)
+        edits.when(facts.MPS_IS_USED, add)
 
 
 def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Function) -> None:
@@ -128,6 +138,7 @@ class _Site:
         self.library: Any = None
         self.native: Any = None
         self.chain: Any = None
+        self.levels: set[bool] = set()
 
     def add(self, entry: _Entry) -> None:
         self.entries = sorted([*self.entries, entry], key=lambda e: e.rank)
@@ -138,9 +149,12 @@ class _Site:
         self._register()
 
     def _register(self) -> None:
+        levels, self.chain = {entry.above_autograd for entry in self.entries}, None
+        if levels == self.levels:  # another thread may be inside the kernel
+            return
         if self.library is not None:
             self.library.reset()
-        self.library = self.chain = None
+        self.library, self.levels = None, levels
         if not self.entries:
             return
         keys, self.native = self._plan()
@@ -189,13 +203,24 @@ class _Site:
         return resolve(self.name).redispatch(below, *_as_declared(self.name, args), **kwargs)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        chain = self.chain
+        chain = (self.native or self._as_if_missing) if pause.is_on else self.chain
         if chain is None:  # built at the first call: most ops are never called
             op, chain = resolve(self.name), self.native
             for _, _, handler in self.entries:
                 chain = functools.partial(handler, op, chain)
             self.chain = chain
         return chain(*_as_declared(self.name, args), **kwargs)
+
+    def _as_if_missing(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What torch does with an op that has no kernel."""
+        if os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") != "0":
+            op, upload = resolve(self.name), lambda t: t.to(operands.MPS)
+            return mapping.call_on_copies(
+                op, args, kwargs, torch.Tensor.cpu, receive=upload, adapt=operands.for_cpu
+            )
+        raise NotImplementedError(
+            f"The operator '{self.name}' is not currently implemented for the MPS device."
+        )
 
 
 @contextlib.contextmanager

@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 
@@ -14,9 +12,11 @@ from mpsshim.base import settings, versions
 from mpsshim.base.exceptions import StrictError
 from mpsshim.base.settings import Mode
 from mpsshim.base.stderr import nearest, say, warn
-from mpsshim.patching import collector, import_hooks, warning_frames, yaml_dumps
-from mpsshim.patching.edits import Edits, one_batch
+from mpsshim.patching import collector, import_hooks, pause, warning_frames, yaml_dumps
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.facts import LOCK
 from mpsshim.patching.patch import Patch, State, Status, StatusTable
+from mpsshim.patching.rebinding import one_batch
 from mpsshim.patching.shared_edits import shared
 from mpsshim.recording import events
 from mpsshim.runtime import discovery, need
@@ -38,15 +38,18 @@ class _Slot:
     def mode(self) -> Mode:
         return self.asked or settings.mode(self.patch.name) or self.patch.default
 
+    @property
+    def can_pause(self) -> bool:
+        """Another package's patch may make changes that only its undo takes back."""
+        return self.patch.code.startswith("mpsshim.")
 
-_lock = threading.RLock()
+
+_PAUSED = "inside mpsshim.disabled()"
 _suspended = 0
 
 
 def install() -> None:
     """Watch for every patch's target."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_renew_lock)
     slots = _slots()
     settings.check(slots)
     for slot in slots.values():
@@ -83,16 +86,20 @@ def disable(*names: str) -> None:
 
 @contextlib.contextmanager
 def disabled() -> Iterator[None]:
-    """Undo every patch, for the whole process, until the block ends."""
-    global _suspended
-    with _lock:
-        _suspended += 1
+    """Pause every patch, for the whole process, until the block ends. Hosted tensors still work."""
     try:
-        reconcile()
+        _suspend(1)
         yield
     finally:
-        with _lock:
-            _suspended -= 1
+        _suspend(-1)
+
+
+def _suspend(change: int) -> None:
+    global _suspended
+    with LOCK:
+        _suspended += change
+        pause.turn(_suspended > 0)
+    if not all(slot.can_pause for slot in _slots().values()):
         reconcile()
 
 
@@ -142,7 +149,7 @@ def _follow_reloads(edits: Edits) -> None:
 def _reload(reload: Callable[[ModuleType], ModuleType], /, module: ModuleType) -> ModuleType:
     """Apply a library's patches afresh, since a reloaded module has new functions."""
     reloaded = reload(module)
-    with _lock:
+    with LOCK:
         for slot in _slots().values():
             if slot.patch.target == module.__name__:
                 _undo(slot)
@@ -152,6 +159,8 @@ def _reload(reload: Callable[[ModuleType], ModuleType], /, module: ModuleType) -
 
 def _status_of(slot: _Slot) -> Status:
     """The state, with a note of any part that could not be applied."""
+    if _suspended and not settings.all_off():
+        return Status(slot.patch.name, State.DISABLED, _PAUSED)
     name, state, reason = slot.status or _decide(slot)
     if slot.edits is not None:
         notes = [f"without {part}" for part in slot.edits.lost_parts()]
@@ -166,8 +175,8 @@ def _decide(slot: _Slot) -> Status:
     variable = settings.variable_of(patch.name)
     if settings.all_off():
         return result(State.DISABLED, "MPSSHIM=0")
-    if _suspended:
-        return result(State.DISABLED, "inside mpsshim.disabled()")
+    if _suspended and not slot.can_pause:
+        return result(State.DISABLED, _PAUSED)
     if slot.asked == "off":
         return result(State.DISABLED, "turned off by mpsshim.disable()")
     if mode == "off":
@@ -192,7 +201,7 @@ def _update(slot: _Slot) -> None:
     if _decide(slot).state is State.APPLIED:
         # Outside the lock: a thread that holds an import lock may be waiting for ours.
         importlib.import_module(slot.patch.code)
-    with _lock:
+    with LOCK:
         wanted = _decide(slot)
         is_stale = slot.edits is not None and slot.edits.forced != (slot.mode == "on")
         if wanted.state is not State.APPLIED or is_stale:
@@ -241,8 +250,3 @@ def _report_failures(failures: list[str]) -> None:
         what = f"a patch failed and is left off: {failure}"
         warn(what)
         events.record("mpsshim", "note", what, message="patch-failed")
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()

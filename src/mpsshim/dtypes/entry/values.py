@@ -5,7 +5,6 @@ marks a tensor as narrowed, so these wrappers go on at the first narrowing, for 
 """
 
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,19 +40,9 @@ _OF_NUMBERS = frozenset(
     """.split()  # noqa: SIM905
 )
 _OPERATORS = "add radd iadd sub isub mul rmul imul truediv itruediv mod lt le gt ge eq ne"
-_lock = threading.RLock()
 
 
-def watch_after_narrowing(edits: Edits) -> None:
-    def install() -> None:
-        with _lock:
-            if narrowing.on_first_narrowing.pop(edits.name, None):
-                _install(edits)
-
-    edits.put(narrowing.on_first_narrowing, edits.name, install)
-
-
-def _install(edits: Edits) -> None:
+def install(edits: Edits) -> None:
     operators = ((Tensor, f"__{name}__") for name in _OPERATORS.split())
     for owner, name in (*schemas.named(_OF_VALUES), *operators):
         edits.wrap(owner, name, _check_operands)

@@ -1,7 +1,5 @@
 """The wrappers that hosted tensors need in the rest of torch. They go on when `exact` is selected."""
 
-import functools
-import threading
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,55 +16,42 @@ from mpsshim.dtypes.hosted import (
     transforms,
 )
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host
-from mpsshim.patching.edits import Edits, one_batch
+from mpsshim.patching import facts
+from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, subclasses
+from mpsshim.pytorch import first_use, internals, subclasses
 
 _OPTIONAL_PARTS: tuple[internals.Part, ...] = (
     "exact float64 in torch.compile",
     "exact float64 in torch.func",
     "reusing downloads of leaves",
 )
-_lock = threading.RLock()
-_waiting: dict[str, Edits] = {}  # the edits that will take the wrappers, until they have them
 
 
 def install_when_needed(edits: Edits) -> None:
     for part in _OPTIONAL_PARTS:  # so that `status()` names a lost one before it is needed
         internals.optional(edits, part)
-    edits.put(_waiting, "edits", edits)
-    modes.before_exact(edits, ensure)
+    edits.stays = True  # hosted tensors may be alive inside `mpsshim.disabled()`
+    modes.prepare()
+    edits.when(facts.EXACT_WAS_SELECTED, _install)
 
 
 def ensure() -> None:
-    """Be ready for hosted tensors."""
-    _complete_class()
-    with _lock:
-        if (edits := _waiting.pop("edits", None)) is not None:
-            _install(edits)
+    """Be ready for a hosted tensor that is about to be made."""
+    facts.HOSTED.establish()
 
 
-def is_in_use() -> bool:
-    """Whether there may be hosted tensors."""
-    return bool(_complete_class.cache_info().currsize)
-
-
-@one_batch()
 def _install(edits: Edits) -> None:
-    edits.optional("exact float64 in modules", _cover_parameters)
-    edits.optional("reusing downloads", invalidation.install)
+    later = first_use.deferred(edits)
+    later.optional("exact float64 in modules", _cover_parameters)
+    later.optional("reusing downloads", invalidation.install)
+    later.optional("exact float64 in constructors and recurrent layers", bypasses.install)
+    later.optional("exact float64 in fused optimizers", optimizers.install)
+    # The first hosted tensor can be made inside one of these calls.
     edits.optional("exact float64 in hooks and custom functions", autograd.install)
-    edits.optional("exact float64 in constructors and recurrent layers", bypasses.install)
-    edits.optional("exact float64 in fused optimizers", optimizers.install)
     edits.optional("exact float64 in TorchScript", scripts.install)
     edits.optional("exact float64 in torch.compile", compiling.install)
     edits.optional("exact float64 in torch.func", transforms.install)
-
-
-@functools.cache
-def _complete_class() -> None:
-    internals.require("exact float64")
-    members.install()
 
 
 def _cover_parameters(edits: Edits) -> None:
@@ -90,3 +75,7 @@ def _new_parameter(new: Function, /, cls: Any, *args: Any, **kwargs: Any) -> Any
 def _make_subclass(make: Function, /, cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
     made = make(cls, data, *args, **kwargs)
     return host(made) if isinstance(data, Hosted) else made
+
+
+# No patch owns the class: its tensors outlive them all.
+Edits("hosted tensors").when(facts.EXACT_WAS_SELECTED, lambda edits: members.install())

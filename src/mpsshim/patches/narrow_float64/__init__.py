@@ -14,6 +14,7 @@ from mpsshim.dtypes.entry import values
 from mpsshim.dtypes.entry.install import wrap_entry_points
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patches.narrow_float64 import backward, promotion, torchscript
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands
@@ -25,7 +26,7 @@ def apply(edits: Edits) -> None:
     internals.optional(edits, "backward passes", backward.install)
     internals.optional(edits, "TorchScript", torchscript.install)
     promotion.cover_scalars(edits)
-    values.watch_after_narrowing(edits.nested("values"))
+    edits.when(facts.NARROWED, values.install)
     edits.optional("the default dtype", promotion.cover_default_dtype)
     for owner, name in ((torch, "float_power"), (Tensor, "float_power"), (Tensor, "float_power_")):
         edits.wrap(owner, name, _float_power)

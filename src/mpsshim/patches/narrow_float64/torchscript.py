@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.base import versions
 from mpsshim.dtypes import modes, policy
 from mpsshim.dtypes.entry import operators
 from mpsshim.dtypes.hosted import scripts as exact_scripts
@@ -18,6 +17,7 @@ from mpsshim.dtypes.hosted import support
 from mpsshim.dtypes.hosted.tensor import is_hosted
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.facts import MPS_IS_USED
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, kernels, operands, scripts
 from mpsshim.pytorch.internals import OpOverload
@@ -39,12 +39,13 @@ def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(script, *args, **kwargs)
     owner = scripts.owner_of(script) if facts.attributes else None
     given = [*args, *kwargs.values()]
-    if facts.attributes and _mps_may_hold_state():
+    if facts.attributes and MPS_IS_USED.holds:
         with exact_scripts.state_lock:
             given += (scripts.read(owner, path) for path in facts.attributes)
     found = [*operands.tensors(given), *facts.constants]
     if not (facts.names_mps or any(t.is_mps for t in found) or any(map(operands.names_mps, given))):
         return call(script, *args, **kwargs)
+    MPS_IS_USED.establish()
     is_exact = modes.is_exact() and policy.can_host()
     widens = _may_widen(facts, given)
     if any(map(is_hosted, found)) or (is_exact and widens):
@@ -54,13 +55,6 @@ def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         with modes.float64("narrow"), _Narrowing():
             return call(script, *args, **kwargs)
     return call(script, *args, **kwargs)
-
-
-def _mps_may_hold_state() -> bool:
-    """A program that has put nothing on MPS is spared the look at its modules."""
-    return support.is_in_use() or (
-        versions.mps_responds() and torch.mps.current_allocated_memory() > 0
-    )
 
 
 def _may_widen(facts: scripts.Facts, given: list[Any]) -> bool:

@@ -4,22 +4,18 @@ Metal does not survive a fork: such a child crashes or hangs. torch cannot be as
 device exists without creating it, so wrappers watch for its first use, and then come off.
 """
 
-import functools
-import os
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from mpsshim.base import locks
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import first_use, workers
 
 _DEVICE_QUERIES = ("device_count", "synchronize", "empty_cache", "current_allocated_memory")
-
-_active: dict[str, Edits] = {}  # has an entry while the patch is on
-_refusing: dict[str, None] = {}  # has an entry while this process refuses MPS
-_was_queried = False
 
 
 class Unusable(Tensor):
@@ -39,22 +35,23 @@ class Unusable(Tensor):
 
 
 def install(edits: Edits) -> None:
-    edits.put(_active, "edits", edits)
     first_use.watch(edits)
-    if _was_queried:
-        return
-    watch = edits.nested("first query")
-    for name in _DEVICE_QUERIES:
-        watch.wrap_if_present(torch.mps, name, functools.partial(_query, watch))
+    edits.when(facts.FORKED_WITH_DEVICE, _refuse_mps)
+    if not facts.DEVICE_EXISTS.holds:
+        watch = edits.nested("first query")
+        watch.stays = True
+        for name in _DEVICE_QUERIES:
+            watch.wrap_if_present(torch.mps, name, _query)
+        edits.when(facts.DEVICE_EXISTS, lambda edits: watch.undo())
 
 
 def device_exists() -> bool:
     """Whether this process, or one that it was forked from, has created the Metal device."""
-    return first_use.has_happened() or _was_queried or workers.availability_was_asked()
+    return facts.DEVICE_EXISTS.holds or workers.availability_was_asked()
 
 
 def refuses_mps() -> bool:
-    return bool(_refusing)
+    return facts.FORKED_WITH_DEVICE.holds
 
 
 def error() -> RuntimeError:
@@ -65,11 +62,14 @@ def error() -> RuntimeError:
     )
 
 
-def _query(watch: Edits, query: Function, /, *args: Any, **kwargs: Any) -> Any:
-    global _was_queried
-    _was_queried = True
-    watch.undo()
+def _query(query: Function, /, *args: Any, **kwargs: Any) -> Any:
+    facts.DEVICE_EXISTS.establish()
     return query(*args, **kwargs)
+
+
+def _refuse_mps(edits: Edits) -> None:
+    workers.replace_every_kernel(edits, error)
+    edits.wrap(torch.mps, "synchronize", _refuse)
 
 
 def _refuse(function: Function, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -77,12 +77,8 @@ def _refuse(function: Function, /, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _after_fork() -> None:
-    edits = _active.get("edits")
-    if edits is not None and not _refusing and device_exists():
-        edits.put(_refusing, edits.name, None)
-        workers.replace_every_kernel(edits, error)
-        edits.wrap(torch.mps, "synchronize", _refuse)
+    if device_exists():
+        facts.FORKED_WITH_DEVICE.establish()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+locks.after_fork(_after_fork)

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import support
 from mpsshim.patches.processes import forks, pickling
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.recording import callsites
@@ -72,7 +72,7 @@ def install(edits: Edits) -> None:
 
 def _holds_mps_tensor(obj: object) -> bool:
     """Follow references as the garbage collector does. Pickling, to find out, has side effects."""
-    if not (forks.device_exists() or support.is_in_use()):
+    if not (forks.device_exists() or facts.HOSTED.holds):
         return False
     level, seen = [obj], set[int]()
     while level:
