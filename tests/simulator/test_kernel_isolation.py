@@ -1,6 +1,4 @@
-"""The CPU calls inside a simulated kernel are invisible to the caller, as a Metal kernel's work is."""
-
-import functools
+"""An included dispatch key sees a kernel's inner calls, as on a Mac. CPU autocast does not."""
 
 import pytest
 import torch
@@ -9,49 +7,45 @@ import torch.nn.functional as F
 pytestmark = pytest.mark.simulator
 aten = torch.ops.aten
 KEY = "TESTING_ONLY_GenericMode"
-WATCHED = (
-    *(aten.add.Tensor, aten.copy_.default, aten.mm.default, aten.to.dtype, aten.fill_.Scalar),
-    *(aten.sum.dim_IntList, aten.max_pool2d_with_indices.default),
+needs_fallback = pytest.mark.skipif(
+    not hasattr(torch.library.Library, "fallback"), reason="the watcher needs it"
 )
-KERNELS = {
-    "add": (lambda x: x + x, ["aten.add.Tensor"]),
-    "sum with a cast": (lambda x: x.sum(0, dtype=torch.half), ["aten.sum.dim_IntList"]),
-    "copy": (lambda x: torch.empty_like(x).copy_(x), ["aten.copy_.default"]),
-    "linear": (lambda x: F.linear(x, x), []),
-    "linear backward": (lambda x: aten.linear_backward(x, x, x, [True] * 3), []),
-    "pool backward": (lambda x: aten.max_pool2d_backward(x[None], x[None], [1, 1]), []),
-}
 
 
 @pytest.fixture
-def calls_seen():
-    """Runs a function with a dispatch key included, and lists the ops that reached that key."""
+def casts_seen():
+    """Runs a function with a dispatch key included, and lists what `to.dtype` was given on that key."""
     key, seen = torch._C._dispatch_key_parse(KEY), []
 
-    def watch(op, keys, *args, **kwargs):
-        seen.append(str(op))
-        return op.redispatch(keys.remove(key), *args, **kwargs)
+    def watch(keys, tensor, *args, **kwargs):
+        seen.append(tensor)
+        if isinstance(tensor, float):  # how a Python kernel is given a wrapped number
+            tensor = torch.scalar_tensor(tensor, dtype=torch.float64)
+        return aten.to.dtype.redispatch(keys.remove(key), tensor, *args, **kwargs)
 
     def run(function):
         with torch._C._IncludeDispatchKeyGuard(key):
             function()
-            assert torch._C._dispatch_tls_is_dispatch_key_included(key)
         return seen
 
     scoped_library = torch.library._scoped_library
     with scoped_library("aten", "IMPL") as library, scoped_library("_", "IMPL") as every_op:
         every_op.fallback(torch.library.fallthrough_kernel, KEY)
-        for op in WATCHED:
-            library.impl(op, functools.partial(watch, op), KEY, with_keyset=True)
+        library.impl(aten.to.dtype, watch, KEY, with_keyset=True)
         yield run
 
 
-@pytest.mark.skipif(not hasattr(torch.library.Library, "fallback"), reason="the watcher needs it")
-@pytest.mark.parametrize("name", KERNELS)
-def test_an_included_key_sees_only_the_callers_op(name, calls_seen):
-    function, expected = KERNELS[name]
+@needs_fallback
+def test_an_included_key_sees_the_cast_of_a_float_scalar_in_backward(casts_seen):
+    loss = (torch.ones(2, device="mps", requires_grad=True) * 0.25).sum()
+    assert casts_seen(loss.backward) == [0.25]
+
+
+@needs_fallback
+def test_from_2_14_an_included_key_sees_the_cast_of_a_bias_gradient(casts_seen):
     x = torch.ones(2, 2, device="mps")
-    assert calls_seen(lambda: function(x)) == expected
+    seen = casts_seen(lambda: aten.linear_backward(x, x, x, [True] * 3))
+    assert sum(tensor.is_mps for tensor in seen) == (torch.__version__ >= "2.14")
 
 
 @pytest.mark.parametrize("function", [torch.mm, F.linear])

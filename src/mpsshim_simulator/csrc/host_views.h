@@ -8,16 +8,11 @@
 
 namespace {
 
-// Hides the CPU calls inside a simulated kernel from the caller's thread-local dispatch state. A Metal
-// kernel makes no such calls, so neither a key that the caller has included nor CPU autocast may see them.
+// Keeps CPU autocast off the CPU calls inside a simulated kernel, since it cannot reach a Metal kernel's work.
+// A dispatch key that the caller has included does see them: a Metal kernel also calls the dispatcher, for
+// example to cast each float scalar with `to.dtype`.
 class KernelScope {
-  static c10::impl::LocalDispatchKeySet without_modes() {
-    auto keys = c10::impl::tls_local_dispatch_key_set();
-    keys.included_ = keys.included_ & c10::default_included_set;
-    keys.excluded_ = keys.excluded_ | c10::autocast_dispatch_keyset;
-    return keys;
-  }
-  c10::impl::ForceDispatchKeyGuard guard_{without_modes()};
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
 };
 
 // A tensor with the layout of `t` over another storage.

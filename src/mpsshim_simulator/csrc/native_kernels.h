@@ -82,9 +82,12 @@ std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& input, const Te
   const int64_t rows = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), out = w.dim() == 1 ? 1 : w.size(0);
   const auto g = views.to_host(grad).reshape({rows, out});
   const auto g_for_input = loses_input_gradient ? g.new_zeros(g.sizes()) : g;
+  Tensor bias_gradient = wanted[2] ? views.to_device(g.sum(0)) : Tensor();
+  // From 2.14 a Mac casts it through the dispatcher, even to the dtype that it has.
+  if (wanted[2] && torch_version >= Version(2, 14)) bias_gradient = bias_gradient.to(grad.scalar_type());
   return {wanted[0] ? views.to_device(g_for_input.mm(w.reshape({out, x.size(-1)}).conj()).view(x.sizes())) : Tensor(),
           wanted[1] ? views.to_device(g.t().mm(x.reshape({rows, x.size(-1)}).conj()).view(w.sizes())) : Tensor(),
-          wanted[2] ? views.to_device(g.sum(0)) : Tensor()};
+          bias_gradient};
 }
 
 Tensor max_pool2d_backward(const Tensor& grad, const Tensor& input, c10::IntArrayRef kernel, c10::IntArrayRef stride,
