@@ -11,15 +11,19 @@ import itertools
 import json
 import os
 import random
+import re
+import shutil
 import statistics
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
 ON_A_MAC = sys.platform == "darwin"
 RESTARTS, ROUNDS = 3, 12
+STEPS_COUNTED = 10  # as in launch_bound.py
 ORDER = random.Random(0)
 FALLBACK = {"PYTORCH_ENABLE_MPS_FALLBACK": "1"}
 # glibc would otherwise hand large blocks back and fault them in again, which swamps a copy.
@@ -84,10 +88,10 @@ def start_up():
 
 
 @contextlib.contextmanager
-def worker(kind, **variables):
+def worker(kind, script="steps.py", **variables):
     """Yields a function that asks a long-lived process about a case."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, HERE / "steps.py", kind]
+    command = [sys.executable, HERE / script, kind]
     with subprocess.Popen(command, env=environment(**KEEP_MEMORY, **variables), **pipes) as process:
 
         def ask(question, case=None):
@@ -97,25 +101,63 @@ def worker(kind, **variables):
         yield ask
 
 
-def steps():
-    """Each round times every contender once, in turn; a figure is the median of the rounds' ratios.
+def timed_in_turns(contenders, rounds, script="steps.py"):
+    """Each case's times, by contender. A round times every contender once, in a random order.
 
     A process's memory layout is worth a percent or two, so all are started afresh several times.
     """
-    contenders = dict(CONTENDERS)
-    if importlib.util.find_spec("mpsify"):
-        contenders["mpsify"] = ("mpsify", {})
     times = collections.defaultdict(lambda: collections.defaultdict(list))
     for _ in range(RESTARTS):
         with contextlib.ExitStack() as stack:
-            workers = {n: stack.enter_context(worker(k, **v)) for n, (k, v) in contenders.items()}
-            for case, _ in itertools.product(workers["by hand"]("cases"), range(ROUNDS)):
+            workers = {
+                name: stack.enter_context(worker(kind, script, **variables))
+                for name, (kind, variables) in contenders.items()
+            }
+            for case, _ in itertools.product(workers["by hand"]("cases"), range(rounds)):
                 for name in ORDER.sample(list(workers), len(workers)):
                     times[case][name].append(workers[name]("seconds", case))
-    table("Step", "By hand", *list(contenders)[1:])
+    return times
+
+
+def counted(kind, variables):
+    """The instructions in one step of each launch-bound case."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/counter.so"
+        subprocess.run(["cc", "-shared", "-fPIC", HERE / "counter.c", "-o", library], check=True)
+        options = (
+            "-q",
+            "--tool=callgrind",
+            "--instr-atstart=no",
+            f"--callgrind-out-file={folder}/n",
+        )
+        command = ["valgrind", *options, sys.executable, HERE / "launch_bound.py", kind, library]
+        subprocess.run(command, env=environment(PYTHONHASHSEED="0", **variables), check=True)
+        dumps = "".join(path.read_text() for path in Path(folder).glob("n.*"))
+    found = re.findall(r"Client Request: (.*)$(?s:.*?)^totals: (\d+)", dumps, re.MULTILINE)
+    return {case: int(total) / STEPS_COUNTED for case, total in found}
+
+
+def instructions():
+    if not shutil.which("valgrind"):
+        return print("\nCounting instructions needs valgrind.")
+    contenders = {name: CONTENDERS[name] for name in ("by hand", "mpsshim")}
+    by_hand, shim = itertools.starmap(counted, contenders.values())
+    times = timed_in_turns(contenders, 60, "launch_bound.py")
+    table("Launch-bound step", "Instructions by hand", "mpsshim", "Time by hand", "mpsshim")
     for case, found in times.items():
         base = found["by hand"]
-        ratios = (_ratio(found[name], base) for name in list(contenders)[1:])
+        counts = (f"{by_hand[case] / 1e6:.2f} M", f"{shim[case] / by_hand[case]:.3f}x")
+        row(
+            case, *counts, f"{statistics.median(base) * 1e6:.0f} µs", _ratio(found["mpsshim"], base)
+        )
+
+
+def steps():
+    times = timed_in_turns(CONTENDERS, ROUNDS)
+    table("Step", "By hand", *list(CONTENDERS)[1:])
+    for case, found in times.items():
+        base = found["by hand"]
+        ratios = (_ratio(found[name], base) for name in list(CONTENDERS)[1:])
         row(case, f"{statistics.median(base) * 1e6:.0f} µs", *ratios)
     if ON_A_MAC:
         with worker("as is", MPSSHIM="1", OMP_NUM_THREADS=str(os.cpu_count())) as ask:
@@ -200,7 +242,7 @@ def transfers():
 
 SECTIONS = {
     section.__name__: section
-    for section in (start_up, steps, waits, exact, sparse, ddp, memory, transfers)
+    for section in (start_up, instructions, steps, waits, exact, sparse, ddp, memory, transfers)
 }
 
 if __name__ == "__main__":

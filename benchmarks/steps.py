@@ -154,7 +154,5 @@ if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
     if hasattr(os, "sched_setaffinity"):  # one core for all the contenders
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    if sys.argv[1] == "mpsify":
-        import mpsify  # noqa: F401
     for request in map(json.loads, sys.stdin):
         print(json.dumps(answer(*request, sys.argv[1] == "by hand")), file=answers, flush=True)

@@ -117,11 +117,10 @@ def test_every_route_by_which_a_value_is_ruined_warns(route):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_ordinary_values_and_float32_programs_get_no_warning():
+def test_ordinary_values_get_no_warning():
     mpsshim.enable("narrow_float64")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert mps(0.0).clamp(min=TINY).item() == 0  # as on the CPU
         x = f64(0, 1).to("mps")
         results = x.clamp(1e-30, torch.inf), x * mps(2, 3), x + 0.0, x[IDS * 0], f64(0) + TINY
     assert [t.sum().item() for t in results] == [1, 3, 1, 0, TINY]

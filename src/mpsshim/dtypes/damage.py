@@ -24,20 +24,22 @@ AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
 _warned: set[object] = set()  # the calls that have been warned of
 
 
-def checked_cast(t: Tensor, dtype: torch.dtype, name: str | None = None) -> Tensor:
+def checked_cast(
+    t: Tensor, dtype: torch.dtype, name: str | None = None, may_raise: bool = True
+) -> Tensor:
     """`t.to(dtype)`, with a PrecisionWarning if values are damaged."""
     if t.dtype in AT_RISK and t.layout is not torch.strided and type(t) is Tensor:
-        checked_cast(operands.stored_values(t), dtype, name)
+        checked_cast(operands.stored_values(t), dtype, name, may_raise)
     if t.dtype not in AT_RISK or not has_values(t) or internals.is_tracing():
         return plain_to(t, dtype)
     if internals.is_observed() or t.requires_grad or type(t) is not Tensor:
         with without_dispatch_modes(), without_torch_function(), torch.no_grad():
-            _check(t.detach(), dtype, name)
+            _check(t.detach(), dtype, name, may_raise)
         return plain_to(t, dtype)
-    return _check(t, dtype, name)
+    return _check(t, dtype, name, may_raise)
 
 
-def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
+def _check(t: Tensor, dtype: torch.dtype, name: str | None, may_raise: bool) -> Tensor:
     is_common = t.dtype is torch.float64 and dtype is torch.float32 and t.is_cpu
     cast = _cast_if_harmless(t) if is_common else None
     if cast is not None:
@@ -45,7 +47,7 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None) -> Tensor:
     cast = plain_to(t, dtype)
     if t.numel() == 0 or (not (t.is_floating_point() or cast.is_complex()) and is_small(cast)):
         return cast
-    sites, strict = callsites.locate(), settings.strict("precision")
+    sites, strict = callsites.locate(), may_raise and settings.strict("precision")
     frame = callsites.frames()[0]
     # A line may hold several calls, and a later cell may give one of them other data.
     call = (sites, frame and (frame.f_code, frame.f_lasti), shell.cells_run())

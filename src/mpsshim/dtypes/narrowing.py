@@ -19,6 +19,7 @@ from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 from mpsshim.recording import events
 
+_MARK = "mpsshim_narrowed"  # on a storage, which views share and checkpoints save without it
 _NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -101,8 +102,15 @@ def record(request: Request, got: Tensor) -> None:
     events.record(request.patch, kind, what, nbytes=size, origin=request.origin, name=request.name)
     if request.named and kind == "narrowed":
         notice.narrowed_by_name()
-    if kind == "narrowed" and not facts.NARROWED.holds:
+    if kind == "narrowed":
+        if operands.has_values(got):
+            setattr(got.untyped_storage(), _MARK, True)
         facts.NARROWED.establish()
+
+
+def was_narrowed(t: Tensor) -> bool:
+    """Whether this tensor's memory was made by a narrowing."""
+    return operands.has_values(t) and hasattr(t.untyped_storage(), _MARK)
 
 
 @functools.cache

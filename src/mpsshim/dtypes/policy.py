@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.base import mps_errors, settings
-from mpsshim.dtypes import modes, narrowing
+from mpsshim.dtypes import modes, narrowing, scalars
 from mpsshim.dtypes.damage import checked_cast
 from mpsshim.dtypes.hosted import hosting, layouts, support, symbolic
 from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
@@ -230,4 +230,5 @@ def _to_cpu(t: Tensor, asked: Request, **options: Any) -> Tensor:
     result = plain_to(plain_to(t, CPU), asked.dtype, **options)
     what = f"cast to {asked.dtype} after the copy to the CPU".replace("torch.", "")
     events.record(asked.patch, "workaround", what, nbytes=operands.nbytes(result), name=asked.name)
+    scalars.note([result])
     return result

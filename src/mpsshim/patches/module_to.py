@@ -15,7 +15,7 @@ from mpsshim.dtypes import policy
 from mpsshim.dtypes.request import DOUBLES, Request
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import arguments, internals, operands
+from mpsshim.pytorch import arguments, first_use, internals, operands
 from mpsshim.recording import events
 
 _PATCH = "module_to"
@@ -29,7 +29,7 @@ def apply(edits: Edits) -> None:
     policy.prepare(edits)
     edits.wrap(nn.Module, "to", _to)
     edits.wrap(nn.Module, "to_empty", _to_empty)
-    edits.wrap(nn.Module, "double", _double)
+    first_use.deferred(edits).wrap(nn.Module, "double", _double)
     edits.wrap(nn.Module, "type", _type)
 
 

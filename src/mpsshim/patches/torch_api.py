@@ -18,7 +18,7 @@ from mpsshim.dtypes.entry import tensor_type
 from mpsshim.ops import cpu_fallback, pinning
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import operands, quirks, schemas
+from mpsshim.pytorch import first_use, operands, quirks, schemas
 from mpsshim.recording import events
 
 _PATCH = "torch_api"
@@ -27,8 +27,9 @@ _PATCH = "torch_api"
 def apply(edits: Edits) -> None:
     tensor_type.convert_types_of(edits, "mps", _to_mps_type)
     pinning.install(edits)
+    later = first_use.deferred(edits)
     for owner, name in schemas.taking("generator"):
-        edits.wrap(owner, name, _any_generator)
+        later.wrap(owner, name, _any_generator)
     if not quirks.autocast_supports_mps():
         edits.wrap(torch.autocast, "__init__", _autocast)
 

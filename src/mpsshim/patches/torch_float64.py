@@ -20,13 +20,14 @@ from mpsshim.dtypes import modes
 from mpsshim.dtypes.entry.install import serve_exact
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import first_use
 
 _PATCH = "torch_float64"
 
 
 def apply(edits: Edits) -> None:
     serve_exact(edits)
-    edits.wrap(VonMises, "sample", _sample_von_mises)
+    first_use.deferred(edits).wrap(VonMises, "sample", _sample_von_mises)
     edits.wrap(WeightedRandomSampler, "__init__", _init_sampler)
 
 

@@ -80,7 +80,7 @@ def new_handle(wrapped: Any, owner: Any, name: str) -> Handle:
     base: Any = Handle
     if isinstance(wrapped, type):
         base = _ClassHandle
-    elif hasattr(type(wrapped), "__get__"):
+    elif hasattr(type(wrapped), "__get__") and not isinstance(wrapped, staticmethod):
         base = _MethodHandle
     handle: Handle = type(base)("Handle", (base,), {})(wrapped, owner, name)
     _link(handle)

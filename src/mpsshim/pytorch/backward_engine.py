@@ -14,6 +14,7 @@ from mpsshim.pytorch import internals
 Seeds = tuple[Tensor | None, ...]  # the gradients that a pass starts from
 ContextFor = Callable[[Sequence[Any]], AbstractContextManager[object] | None]
 
+before_next_pass: dict[Callable[[], None], None] = {}  # each is called once
 _contexts: dict[str, ContextFor] = {}
 _before_create_graph: dict[str, Callable[[], None]] = {}
 _seed_adjusters: dict[str, Callable[[Sequence[Any], Seeds], Seeds]] = {}
@@ -21,36 +22,40 @@ _seed_adjusters: dict[str, Callable[[Sequence[Any], Seeds], Seeds]] = {}
 
 def run_inside(edits: Edits, context_for: ContextFor) -> None:
     """Run each pass inside `context_for(outputs)`, whose torch state autograd's threads inherit."""
-    _install(edits)
+    install(edits)
     edits.put(_contexts, edits.name, context_for)
 
 
 def before_create_graph(edits: Edits, action: Callable[[], None]) -> None:
     """Act before each pass whose result will be differentiated again."""
-    _install(edits)
+    install(edits)
     edits.put(_before_create_graph, edits.name, action)
 
 
 def adjust_seeds(edits: Edits, adjust: Callable[[Sequence[Any], Seeds], Seeds]) -> None:
     """Replace each pass's first gradients by `adjust(outputs, seeds)`."""
-    _install(edits)
+    install(edits)
     edits.put(_seed_adjusters, edits.name, adjust)
 
 
 @shared
-def _install(edits: Edits) -> None:
+def install(edits: Edits) -> None:
     internals.require("backward passes")
     edits.wrap(*internals.BACKWARD_ENGINE, _run)
 
 
 def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
     """After the outputs come the seeds, `keep_graph` and `create_graph`."""
-    if args[2] if len(args) > 2 else kwargs.get("create_graph"):
+    while before_next_pass:
+        before_next_pass.popitem()[0]()
+    if _before_create_graph and (args[2] if len(args) > 2 else kwargs.get("create_graph")):
         for action in list(_before_create_graph.values()):
             action()
     if _seed_adjusters and args:
         for adjust in list(_seed_adjusters.values()):
             args = (adjust(outputs, args[0]), *args[1:])
+    if not _contexts:
+        return run(outputs, *args, **kwargs)
     entered = []
     try:  # an ExitStack would double this wrapper's cost
         for make in list(_contexts.values()):

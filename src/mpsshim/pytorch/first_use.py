@@ -32,7 +32,7 @@ def deferred(edits: Edits) -> Edits:
 def watch(edits: Edits) -> None:
     """Keep the facts about the use of MPS current."""
     if edits.late and not TENSOR_IS_ON_GPU.holds:
-        _note(gc.get_referrers(*_with_subclasses(Tensor)))  # an object refers to its class
+        _note(live_tensors())
     if TENSOR_IS_ON_GPU.holds:
         return
     ways = edits.nested("ways onto the device")
@@ -41,6 +41,12 @@ def watch(edits: Edits) -> None:
         if hasattr(owner, name):
             ways.wrap(owner, name, _watcher(owner, name))
     edits.when(TENSOR_IS_ON_GPU, lambda edits: ways.undo())
+
+
+def live_tensors() -> list[Tensor]:
+    """The tensors that Python holds, for what happened before anyone watched."""
+    found = gc.get_referrers(*_with_subclasses(Tensor))  # an object refers to its class
+    return [value for value in found if issubclass(type(value), Tensor)]
 
 
 def _watcher(owner: Any, name: str) -> Function:

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
 
-from mpsshim.base import settings
+from mpsshim.base import locks, settings
 from mpsshim.base.stderr import say
 from mpsshim.recording import callsites
 
@@ -55,7 +54,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_lock = threading.RLock()
+_lock = locks.new_lock()
 _events: dict[tuple[Any, ...], Event] = {}
 mirror: Mirror | None = None
 
@@ -143,11 +142,10 @@ def clear() -> None:
 
 
 def _after_fork() -> None:
-    """Start a forked child with no events and a new lock, which the parent may have held."""
-    global _lock, mirror
-    _lock, mirror = threading.RLock(), None  # the mirror is the parent's
+    """Start a forked child with no events, and without its parent's mirror."""
+    global mirror
+    mirror = None
     clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+locks.after_fork(_after_fork)

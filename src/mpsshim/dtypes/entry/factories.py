@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from mpsshim.dtypes import policy
+from mpsshim.dtypes import policy, scalars
 from mpsshim.dtypes.hosted.tensor import Hosted, is_hosted
 from mpsshim.dtypes.policy import CLAIMED
 from mpsshim.dtypes.request import DOUBLES
@@ -36,7 +36,7 @@ def install(edits: Edits) -> None:
 
 
 def _call_with_any_data(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """`torch.tensor` and its kin do not consult the `__torch_function__` of their data."""
+    """Keep hosted data hosted: `torch.tensor` and its kin do not consult its `__torch_function__`."""
     data = args[0] if args else _data_argument(function.__name__, args, kwargs)
     if is_hosted(data):
         return policy.from_hosted_data(function, data, args, kwargs)
@@ -44,7 +44,7 @@ def _call_with_any_data(function: Function, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _call_with_any_values(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Nor do `sparse_coo_tensor` and its kin consult that of their values."""
+    """Build a sparse tensor on the CPU if its values are hosted float64: torch does not ask them."""
     if any(is_hosted(t) and t.dtype in DOUBLES for t in tensors((args, kwargs))):
         return policy.from_hosted_values(function, args, kwargs)
     return _call_with_any_dtype(function, *args, **kwargs)
@@ -63,12 +63,11 @@ def _call_with_any_dtype(function: Function, /, *args: Any, **kwargs: Any) -> An
     else:  # complex128, and anything while compiling, is allocated without complaint
         if not isinstance(result, Tensor):
             return result
-        if has_torch_function_unary(result):
-            with without_torch_function():
-                if result.dtype not in CLAIMED or not result.is_mps:
-                    return result
-        elif result.dtype not in CLAIMED or not result.is_mps:
+        if not has_torch_function_unary(result) and result.dtype not in CLAIMED:
             return result
+        with without_torch_function():
+            if result.dtype not in CLAIMED or not result.is_mps:
+                return scalars.noted(result)
     result = _ask_policy(function, args, kwargs)
     if result is None:  # not ours to repair: repeat the call so that torch raises its own error
         return function(*args, **kwargs)

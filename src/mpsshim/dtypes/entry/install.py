@@ -8,13 +8,13 @@ from mpsshim.dtypes.entry import checkpoints, factories, methods
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.shared_edits import shared
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import first_use, internals
 
 
 @shared
 def wrap_entry_points(edits: Edits) -> None:
     methods.install(edits)
-    factories.install(edits)
+    factories.install(first_use.deferred(edits))
     internals.optional(edits, "checkpoints", checkpoints.install)
     internals.optional(edits, "the precision check")
     internals.optional(edits, "the identity of wrapped functions")

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary, has_torch_function_variadic
 
-from mpsshim.dtypes import policy
-from mpsshim.dtypes.entry import tensor_type
+from mpsshim.dtypes import policy, scalars
+from mpsshim.dtypes.damage import AT_RISK
+from mpsshim.dtypes.entry import tensor_type, values
 from mpsshim.dtypes.policy import CLAIMED
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.facts import NARROWED
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
-from mpsshim.pytorch import arguments, internals
+from mpsshim.pytorch import arguments, first_use, internals
 from mpsshim.pytorch.operands import Args, Kwargs
 
 CopyMethod = Literal["to", "copy_"]
@@ -33,12 +35,13 @@ _download_hooks: dict[str, DownloadHook] = {}
 @shared
 def install(edits: Edits) -> None:
     internals.require("conversions")
-    edits.wrap(Tensor, "to", _to)
-    edits.wrap(Tensor, "type_as", _type_as)
-    edits.wrap(Tensor, "copy_", _copy)
-    edits.wrap(Tensor, "__setitem__", _setitem)
-    edits.wrap(Tensor, "double", _cast_to(torch.float64))
-    edits.wrap(Tensor, "cdouble", _cast_to(torch.complex128))
+    later = first_use.deferred(edits)
+    later.wrap(Tensor, "to", _to)
+    later.wrap(Tensor, "type_as", _type_as)
+    later.wrap(Tensor, "copy_", _copy)
+    later.wrap(Tensor, "__setitem__", _setitem)
+    later.wrap(Tensor, "double", _cast_to(torch.float64))
+    later.wrap(Tensor, "cdouble", _cast_to(torch.complex128))
     tensor_type.install(edits)
 
 
@@ -62,7 +65,7 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
             if kind is _Dtype:
-                if value in CLAIMED:
+                if value in CLAIMED or t.dtype in AT_RISK:
                     break
             elif kind is not str and (value is True or kind is type or isinstance(value, Tensor)):
                 break
@@ -74,13 +77,16 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if result is not None:
             return result
     args, kwargs = _adjusted("to", t, args, kwargs)
-    return to(t, *args, **kwargs)
+    result = scalars.noted(to(t, *args, **kwargs))
+    if NARROWED.holds and asked is not None and asked.dtype is not None:
+        values.check_converted(t, result, args)
+    return result
 
 
 def _cast_to(dtype: torch.dtype) -> Function:
     def cast(original: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if args or has_torch_function_unary(t) or not t.is_mps:
-            return original(t, *args, **kwargs)
+            return scalars.noted(original(t, *args, **kwargs))
         result = policy.convert(t, None, dtype, **kwargs)
         return original(t, **kwargs) if result is None else result
 
@@ -93,7 +99,7 @@ def _type_as(type_as: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         result = policy.convert(t, other.device, other.dtype, named=False)
         if result is not None:
             return result
-    return type_as(t, *args, **kwargs)
+    return scalars.noted(type_as(t, *args, **kwargs))
 
 
 def _copy(copy: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from mpsshim.dtypes import policy
+from mpsshim.dtypes import policy, scalars
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
@@ -21,7 +21,7 @@ _converters: dict[str | None, Converter] = {}
 
 @shared
 def install(edits: Edits) -> None:
-    edits.wrap(Tensor, "type", _type)
+    edits.wrap(Tensor, "type", _type)  # not deferred: a type can name MPS
 
 
 def convert_types_of(edits: Edits, device_type: str, converter: Converter) -> None:
@@ -40,4 +40,4 @@ def _type(type_: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         result = policy.convert(t, CPU if device else None, dtype)
         if result is not None:
             return result
-    return type_(t, *args, **kwargs)
+    return scalars.noted(type_(t, *args, **kwargs))

@@ -1,10 +1,10 @@
 """Warn once when two threads use MPS, which can crash the process or corrupt results.
 
 Reported in https://github.com/pytorch/pytorch/issues/197805. Only a lock round every op would
-prevent it. The wrappers go on when a second thread starts, so other programs pay nothing.
+prevent it. The wrappers go on once MPS is used and there is a second thread, so
+other programs pay nothing.
 """
 
-import functools
 import itertools
 import threading
 from typing import Any
@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from mpsshim.base.stderr import warn
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import first_use, internals
 from mpsshim.recording import events
 
-# A thread that uses the GPU makes a tensor there, multiplies matrices, or reads a result.
+# A thread that uses the GPU makes a tensor there, multiplies matrices, or reads a result. Optimizers
+# call `item` for every parameter, so it is left out.
 _WATCHED = {
     torch: "tensor as_tensor zeros ones full empty arange rand randn randint matmul",
-    Tensor: "to cpu item tolist backward __matmul__",
+    Tensor: "to cpu tolist backward __matmul__",
 }
 _WARNING = (
     "two threads have used MPS. If they do so at the same time, the program can crash or give wrong "
@@ -34,46 +36,42 @@ class _ThreadState(threading.local):
     has_used_mps = False
 
 
-class _Watch:
-    def __init__(self, edits: Edits) -> None:
-        self._edits: Edits | None = edits
-        self._lock = threading.Lock()
-        self._users = itertools.count(1)
-        self._thread = _ThreadState()
+def install(edits: Edits) -> None:
+    first_use.watch(edits)
+    edits.when(facts.MPS_IS_USED, _look_for_threads)
+    edits.when(facts.SECOND_THREAD_STARTED, _watch)
 
-    def begin(self) -> None:
-        with self._lock:
-            edits, self._edits = self._edits, None
-        if edits is None:
-            return
-        for owner, names in _WATCHED.items():
-            for name in names.split():
-                edits.wrap(owner, name, self._called)
 
-    def _called(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _look_for_threads(edits: Edits) -> None:
+    edits.wrap(threading.Thread, "start", _start)
+    if threading.active_count() > 1:
+        facts.SECOND_THREAD_STARTED.establish()
+
+
+def _start(start: Function, thread: threading.Thread, /) -> Any:
+    facts.SECOND_THREAD_STARTED.establish()
+    return start(thread)
+
+
+def _watch(edits: Edits) -> None:
+    users, thread = itertools.count(1), _ThreadState()
+
+    def called(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if not self._thread.has_used_mps:
+        if not thread.has_used_mps:
             with internals.without_torch_function():
                 used = _is_on_mps(result) or (args and _is_on_mps(args[0]))
             if used and not internals.is_in_backward():  # autograd's thread takes turns with ours
-                self._thread.has_used_mps = True
-                if next(self._users) == 2:
+                thread.has_used_mps = True
+                if next(users) == 2:
                     warn(_WARNING)
                     what = "a second thread used the GPU"
                     events.record("kernel_bugs", "note", what, message="threads")
         return result
 
-
-def install(edits: Edits) -> None:
-    watch = _Watch(edits)
-    edits.wrap(threading.Thread, "start", functools.partial(_start, watch))
-    if threading.active_count() > 1:
-        watch.begin()
-
-
-def _start(watch: _Watch, start: Function, thread: threading.Thread, /) -> Any:
-    watch.begin()
-    return start(thread)
+    for owner, names in _WATCHED.items():
+        for name in names.split():
+            edits.wrap(owner, name, called)
 
 
 def _is_on_mps(value: object) -> bool:

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from mpsshim.dtypes import modes, policy
-from mpsshim.dtypes.entry import operators
+from mpsshim.dtypes import modes, policy, scalars
+from mpsshim.dtypes.entry import operators, values
+from mpsshim.dtypes.entry.values import LARGEST, SMALLEST
 from mpsshim.dtypes.request import DOUBLES
-from mpsshim.patching import collector
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.facts import FLOAT64_WAS_DEFAULT, NARROWED
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, kernels, schemas, signatures
+from mpsshim.pytorch import first_use, internals, kernels, schemas, signatures
 from mpsshim.pytorch.internals import Place
 
 _PATCH = "narrow_float64"
+_FLOAT32 = torch.float32
 # The functions of several tensors that promote them. In-place forms keep their target's dtype.
 OF_SEVERAL_TENSORS = frozenset(
     """
@@ -43,44 +45,71 @@ _LIKE_POINTWISE = {
 
 
 def cover_scalars(edits: Edits) -> None:
-    arithmetic = [(Tensor, f"__{name}__") for name in _ARITHMETIC]
-    _wrap(edits, (*schemas.named(OF_SEVERAL_TENSORS), *arithmetic))
+    later = first_use.deferred(edits)
+    places = [*schemas.named(OF_SEVERAL_TENSORS), *((Tensor, f"__{n}__") for n in _ARITHMETIC)]
+    _wrap(later, places, _arithmetic)
     for name in _SCALING_IN_PLACE:
-        edits.wrap(Tensor, name, _scale_in_place)
+        later.wrap(Tensor, name, _scale_in_place)
+    edits.when(NARROWED, functools.partial(values.install, covered=places))
 
 
 def cover_default_dtype(edits: Edits) -> None:
     internals.require("Python kernels")
+    watch = edits.nested("setters")
+    watch.stays = True  # the default outlasts `mpsshim.disabled()`
+    watch.wrap(torch, "set_default_dtype", _set_default)
+    watch.wrap(torch, "set_default_tensor_type", _set_default)
+    _note_default()
+    edits.when(FLOAT64_WAS_DEFAULT, _cover_pointwise)
 
-    @functools.cache
-    @collector.paused()
-    def cover_pointwise() -> None:
-        names = frozenset(filter(_promotes_integers, schemas.op_names(r"Tensor ")))
-        others = (n for n in schemas.OPERATORS if n.strip("_") not in _ARITHMETIC)
-        _wrap(edits, (*schemas.named(names - OF_SEVERAL_TENSORS), *((Tensor, n) for n in others)))
-        kernels.intercept(edits, "aten::where.Scalar", _where)  # backward formulas call it
 
-    def set_default(setter: Function, /, *args: Any, **kwargs: Any) -> None:
-        setter(*args, **kwargs)
-        if torch.get_default_dtype() is torch.float64:
-            cover_pointwise()
+def _set_default(setter: Function, /, *args: Any, **kwargs: Any) -> None:
+    setter(*args, **kwargs)
+    _note_default()
 
-    edits.wrap(torch, "set_default_dtype", set_default)
-    edits.wrap(torch, "set_default_tensor_type", set_default)
+
+def _note_default() -> None:
     if torch.get_default_dtype() is torch.float64:
-        cover_pointwise()
+        FLOAT64_WAS_DEFAULT.establish()
 
 
-def _wrap(edits: Edits, places: Iterable[Place]) -> None:
-    wrapper = functools.partial(operators.call_with_promotion_retry, _PATCH)
+def _cover_pointwise(edits: Edits) -> None:
+    names = frozenset(filter(_promotes_integers, schemas.op_names(r"Tensor ")))
+    others = ((Tensor, n) for n in schemas.OPERATORS if n.strip("_") not in _ARITHMETIC)
+    retry = functools.partial(operators.call_with_promotion_retry, _PATCH)
+    _wrap(first_use.deferred(edits), (*schemas.named(names - OF_SEVERAL_TENSORS), *others), retry)
+    kernels.intercept(edits, "aten::where.Scalar", _where)  # backward formulas call it
+
+
+def _wrap(edits: Edits, places: Iterable[Place], wrapper: Function) -> None:
     for owner, name in places:
         edits.wrap_if_present(owner, name, wrapper)
+
+
+def _arithmetic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Look at the operands, and repair a promotion. Plain float32 arithmetic needs neither."""
+    if len(args) == 2 and not kwargs:
+        first, second = args
+        if type(second) is float:
+            if SMALLEST <= abs(second) <= LARGEST and not FLOAT64_WAS_DEFAULT.holds:
+                return function(first, second)
+        elif (
+            type(first) is type(second) is Tensor
+            and not has_torch_function(args)
+            and first.dtype is second.dtype is _FLOAT32
+        ):
+            return function(first, second)
+    scalars.note((*args, *kwargs.values()))
+    if NARROWED.holds:
+        values.check_operands(args, kwargs)
+    return operators.call_with_promotion_retry(_PATCH, function, *args, **kwargs)
 
 
 def _scale_in_place(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Narrow the scalar in `loss *= scalar`, which works as it is, but would fail in backward."""
     if len(args) > 1 and isinstance(args[1], Tensor) and not has_torch_function(args):
         target, other = args[:2]
+        scalars.note([other])
         promotes = other.dtype in DOUBLES and target.is_mps and target.dim() == other.dim() == 0
         if promotes and (target.requires_grad or other.requires_grad):
             with modes.float64("narrow"):  # the target keeps its dtype in any mode

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes import modes, policy
+from mpsshim.dtypes import modes, policy, scalars
 from mpsshim.dtypes.entry import operators
 from mpsshim.dtypes.hosted import scripts as exact_scripts
 from mpsshim.dtypes.hosted import support
@@ -46,6 +46,7 @@ def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (facts.names_mps or any(t.is_mps for t in found) or any(map(operands.names_mps, given))):
         return call(script, *args, **kwargs)
     MPS_IS_USED.establish()
+    scalars.note(found)
     is_exact = modes.is_exact() and policy.can_host()
     widens = _may_widen(facts, given)
     if any(map(is_hosted, found)) or (is_exact and widens):
