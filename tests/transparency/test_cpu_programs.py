@@ -102,8 +102,8 @@ def test_warning_filters_match_the_same_modules(warn, module, others, action):
         return False
 
     with_shim = is_raised()
-    with mpsshim.disabled():
-        assert with_shim == is_raised()
+    mpsshim.disable()
+    assert with_shim == is_raised()
 
 
 def test_a_console_still_writes_its_own_tracebacks_and_a_deep_graph_is_freed():

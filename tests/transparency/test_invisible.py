@@ -131,8 +131,8 @@ def test_names_docstrings_and_signatures():
         return [(f.__name__, f.__doc__, inspect.isroutine(f)) for f in functions], signatures
 
     patched = describe()
-    with mpsshim.disabled():
-        assert describe() == patched
+    mpsshim.disable()
+    assert describe() == patched
 
 
 @pytest.mark.parametrize(
@@ -164,8 +164,8 @@ def test_wrapped_functions_are_saved_as_the_same_bytes():
 
     patched = saved()
     assert all(pickle.loads(pickle.dumps(f)) is f for f in eval(FUNCTIONS))
-    with mpsshim.disabled():
-        assert saved() == patched
+    mpsshim.disable()
+    assert saved() == patched
 
 
 def test_a_function_that_warns_can_be_sent_to_a_worker():
@@ -186,8 +186,8 @@ def test_warnings_point_at_the_caller():
         return [(w.filename, w.lineno, w.category) for w in caught]
 
     patched = lines()
-    with mpsshim.disabled():
-        assert patched == lines() and len(patched) == 3
+    mpsshim.disable()
+    assert patched == lines() and len(patched) == 3
 
 
 def test_the_cpu_keeps_float64_and_nothing_is_recorded():

@@ -1,5 +1,6 @@
 """Cast to a narrower dtype, and say so if that destroys values rather than rounding them."""
 
+import contextvars
 import functools
 import sys
 from typing import Any
@@ -21,6 +22,7 @@ _COARSE = 2**20  # from here float32 moves in steps of 1/8 or more, as it does f
 _LARGEST_ID = 2.0**63  # floats above this are all whole, and no ids or timestamps
 _FEWEST_STEPS = 8  # fewer make no series
 AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
+_RAISING = {"over": "raise", "under": "raise", "invalid": "ignore"}
 _warned: set[object] = set()  # the calls that have been warned of
 
 
@@ -28,22 +30,21 @@ def checked_cast(
     t: Tensor, dtype: torch.dtype, name: str | None = None, may_raise: bool = True
 ) -> Tensor:
     """`t.to(dtype)`, with a PrecisionWarning if values are damaged."""
+    if (cast := cast_if_harmless(t, dtype)) is not None:
+        return cast
     if t.dtype in AT_RISK and t.layout is not torch.strided and type(t) is Tensor:
         checked_cast(operands.stored_values(t), dtype, name, may_raise)
-    if t.dtype not in AT_RISK or not has_values(t) or internals.is_tracing():
-        return plain_to(t, dtype)
-    if internals.is_observed() or t.requires_grad or type(t) is not Tensor:
+    if t.dtype in AT_RISK and has_values(t) and not internals.is_tracing():
         with without_dispatch_modes(), without_torch_function(), torch.no_grad():
-            _check(t.detach(), dtype, name, may_raise)
-        return plain_to(t, dtype)
-    return _check(t, dtype, name, may_raise)
+            values = t.detach()
+            if internals.is_plain(t) and not t.requires_grad:
+                return _check(values, dtype, name, may_raise)
+            if cast_if_harmless(values, dtype) is None:
+                _check(values, dtype, name, may_raise)
+    return plain_to(t, dtype)
 
 
 def _check(t: Tensor, dtype: torch.dtype, name: str | None, may_raise: bool) -> Tensor:
-    is_common = t.dtype is torch.float64 and dtype is torch.float32 and t.is_cpu
-    cast = _cast_if_harmless(t) if is_common else None
-    if cast is not None:
-        return cast
     cast = plain_to(t, dtype)
     if t.numel() == 0 or (not (t.is_floating_point() or cast.is_complex()) and is_small(cast)):
         return cast
@@ -67,28 +68,51 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None, may_raise: bool) -> 
     return cast
 
 
-def _cast_if_harmless(t: Tensor) -> Tensor | None:
-    """The common case. NumPy reads the processor's overflow and underflow flags as it casts,
-    which saves the passes that torch would need."""
-    numpy: Any = _numpy()
-    if numpy is None or t.is_neg() or t.numel() == 0:  # NumPy gives an empty array strides of 0
+def cast_if_harmless(t: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Cast plain float64 CPU data to float32; None for other tensors, or if there may be damage.
+
+    NumPy reads the processor's overflow and underflow flags as it casts, which saves the passes
+    that torch would need.
+    """
+    is_common = t.dtype is torch.float64 and dtype is torch.float32 and t.is_cpu
+    if not is_common or t.requires_grad or not internals.is_plain(t) or t.is_neg():
+        return None
+    numpy, raising = _numpy()
+    if numpy is None:
         return None
     try:
-        # `t.numpy()` would stop the user's tensor from being resized ever after.
-        array = numpy.from_dlpack(t) if t.untyped_storage().resizable() else t.numpy()
-        with numpy.errstate(over="raise", under="raise", invalid="ignore"):
-            array = array.astype(numpy.float32)
+        array = numpy.from_dlpack(_Lent((t,)))
+        if raising is not None:
+            array = raising.copy().run(array.astype, "f")
+        else:
+            with numpy.errstate(**_RAISING):
+                array = array.astype("f")
     except (FloatingPointError, BufferError, RuntimeError, TypeError):
+        return None
+    if not array.size:  # NumPy gives an empty array strides of 0
         return None
     cast = torch.from_numpy(array)
     return cast if numpy.vdot(array, array) < _COARSE**2 or is_small(cast, _COARSE) else None
 
 
+class _Lent(tuple[Tensor]):
+    """Lends a tensor's memory. `numpy()` would stop the tensor from being resized ever after, and
+    torch's own `__dlpack__` takes longer than a small cast."""
+
+    def __dlpack__(self, **options: object) -> object:
+        return torch.to_dlpack(self[0])  # type: ignore[attr-defined]
+
+
 @functools.cache
-def _numpy() -> Any:
-    """If torch found it, and it is new enough to report the flags."""
+def _numpy() -> tuple[Any, contextvars.Context | None]:
+    """NumPy, if torch found one that reports the flags, and from NumPy 2 a context in which they
+    raise, which is ten times cheaper to enter than `errstate`."""
     numpy = sys.modules.get("numpy")
-    return numpy if numpy and versions.matches(numpy.__version__, ">=1.24") else None
+    if numpy is None or not versions.matches(numpy.__version__, ">=2"):
+        return numpy if numpy and versions.matches(numpy.__version__, ">=1.24") else None, None
+    raising = contextvars.Context()
+    raising.run(numpy.seterr, **_RAISING)
+    return numpy, raising
 
 
 def is_small(cast: Tensor, limit: int = EXACT_INTEGERS) -> bool:

@@ -3,16 +3,15 @@
 float64 becomes float32, complex128 becomes complex64, and the small floats are widened.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpsshim.dtypes import notice
-from mpsshim.dtypes.damage import checked_cast, is_small
+from mpsshim.dtypes.damage import cast_if_harmless, checked_cast, is_small
 from mpsshim.dtypes.request import DOUBLES, Request, double_of
-from mpsshim.patching import facts
+from mpsshim.patching.facts import NARROWED
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands, signatures
 from mpsshim.pytorch.internals import plain_to
@@ -35,6 +34,11 @@ def to_mps(t: Tensor, request: Request, **options: Any) -> Tensor:
 
     Casting and moving are separate steps, so that backward widens a gradient on the CPU.
     """
+    is_batch = request.dtype is torch.float64 and not options  # the case that each step meets
+    if is_batch and (cast := cast_if_harmless(t, torch.float32)) is not None:
+        result = plain_to(cast, MPS)
+        _count(request, "float64 became float32", t.nbytes, result.untyped_storage())
+        return result
     instead = stand_in(request.dtype)
     if request.dtype.itemsize < instead.itemsize:  # keep the rounding that was asked for
         t = plain_to(plain_to(t, CPU), request.dtype)
@@ -96,27 +100,30 @@ def promote(function: Function, args: Args, kwargs: Kwargs, request: Request) ->
 
 def record(request: Request, got: Tensor) -> None:
     """Count a tensor that has another dtype than was asked for."""
-    kind, what = _description(request.dtype, got.dtype)
+    what = f"{request.dtype} became {got.dtype}".replace("torch.", "")
     count = operands.stored_count(got)
     size = count * request.dtype.itemsize if type(count) is int else 0  # symbolic, while compiling
-    events.record(request.patch, kind, what, nbytes=size, origin=request.origin, name=request.name)
-    if request.named and kind == "narrowed":
-        notice.narrowed_by_name()
+    _count(request, what, size, got.untyped_storage() if operands.has_values(got) else None)
+
+
+def _count(request: Request, what: str, size: int, memory: torch.UntypedStorage | None) -> None:
+    dtype, named, patch, name = request
+    kind: events.Kind = "narrowed" if dtype in DOUBLES else "workaround"
+    events.record(
+        patch, kind, what, nbytes=size, origin="requested" if named else "data", name=name
+    )
     if kind == "narrowed":
-        if operands.has_values(got):
-            setattr(got.untyped_storage(), _MARK, True)
-        facts.NARROWED.establish()
+        if memory is not None:
+            setattr(memory, _MARK, True)
+        if named:
+            notice.narrowed_by_name()
+        if not NARROWED.holds:
+            NARROWED.establish()
 
 
 def was_narrowed(t: Tensor) -> bool:
     """Whether this tensor's memory was made by a narrowing."""
     return operands.has_values(t) and hasattr(t.untyped_storage(), _MARK)
-
-
-@functools.cache
-def _description(asked: torch.dtype, got: torch.dtype) -> tuple[events.Kind, str]:
-    what = f"{asked} became {got}".replace("torch.", "")
-    return "narrowed" if asked in DOUBLES else "workaround", what
 
 
 def _may_have_rounded_integers(name: str, args: Args, result: object) -> bool:

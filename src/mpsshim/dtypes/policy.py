@@ -4,6 +4,7 @@ Entry points and patches parse their arguments and ask here. A patch that passes
 served even when no patch has claimed the dtype, so that it works alone.
 """
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -28,8 +29,9 @@ from mpsshim.recording import events
 
 _REFUSAL = re.compile(f"{mps_errors.FLOAT64}|{mps_errors.UNSUPPORTED_DTYPE}")
 
-CLAIMED: set[torch.dtype] = set()  # the dtypes that the entry points look out for
-_claims: dict[torch.dtype, dict[str, bool]] = {}  # the patches for each, and their `exact_only`
+# The dtypes that the entry points look out for, each with the first of its claims.
+CLAIMED: dict[torch.dtype, tuple[bool, str]] = {}
+_claims: set[tuple[torch.dtype, bool, str]] = set()  # a dtype, `exact_only` and the patch
 
 
 class DtypePolicy(Protocol):
@@ -48,7 +50,9 @@ def claim(edits: Edits, dtypes: Iterable[torch.dtype], exact_only: bool = False)
     With `exact_only`, they are left to fail while the mode is not `exact`.
     """
     for dtype in dtypes:
-        _add_claim(edits, dtype, exact_only)
+        if (dtype, exact_only, edits.name) not in _claims:
+            _toggle_claim(dtype, exact_only, edits.name)
+            edits.on_undo(functools.partial(_toggle_claim, dtype, exact_only, edits.name))
         if dtype is torch.float64:
             prepare(edits)
 
@@ -64,8 +68,10 @@ def request(
 ) -> Request | None:
     """A request for this dtype on MPS; None if MPS has the dtype, or no patch handles it."""
     if patch is None or dtype not in DOUBLES:
-        patch = _claimant(dtype)
-    return None if patch is None else Request(dtype, named, patch, name)
+        exact_only, patch = CLAIMED.get(dtype, (False, None))
+        if patch is None or (exact_only and not modes.is_exact()):
+            return None
+    return Request(dtype, named, patch, name)
 
 
 def can_host() -> bool:
@@ -73,10 +79,12 @@ def can_host() -> bool:
 
 
 def policy_for(asked: Request) -> DtypePolicy:
-    facts.MPS_IS_USED.establish()
+    if not facts.MPS_IS_USED.holds:
+        facts.MPS_IS_USED.establish()
     if asked.dtype not in DOUBLES:
         return narrowing
-    symbolic.mode_guard.add()
+    if internals.is_tracing():
+        symbolic.mode_guard.add()
     if modes.is_exact() and can_host():
         support.ensure()
         return symbolic if compiler.active_fake_mode() else hosting
@@ -97,7 +105,7 @@ def convert(
 
     A `dtype` counts as named by the code, unless `named` says that it was taken from a tensor.
     """
-    if is_hosted(t):  # it stays exact in any mode, and converts itself
+    if isinstance(t, Hosted) and is_hosted(t):  # it stays exact in any mode, and converts itself
         return None
     target = (device or t.device).type
     asked = request(dtype or t.dtype, dtype is not None if named is None else named, patch, name)
@@ -124,7 +132,8 @@ def move_sparse(t: Tensor, patch: str, keep: bool) -> Tensor:
     """`t.to("mps")` for a new sparse tensor. With `keep`, float64 stays exact in any mode."""
     if keep and t.dtype in DOUBLES:
         return hosting.of_layout(t, t.dtype, is_new=True)
-    patch = _claimant(t.dtype) or patch
+    if asked := request(t.dtype, False):
+        patch = asked.patch
     if layouts.must_be_hosted(t):
         return _host_for_layout(t, t.dtype, request(t.dtype, False, patch), is_new=True)
     return move(t, operands.MPS, patch)
@@ -187,25 +196,12 @@ def is_refusal(error: BaseException) -> bool:
     return type(error) in (TypeError, RuntimeError) and bool(_REFUSAL.search(str(error)))
 
 
-def _add_claim(edits: Edits, dtype: torch.dtype, exact_only: bool) -> None:
-    claims = _claims.setdefault(dtype, {})
-
-    def release() -> None:
-        if not claims:
-            CLAIMED.discard(dtype)
-
-    edits.on_undo(release)
-    edits.put(claims, edits.name, exact_only)
-    CLAIMED.add(dtype)
-
-
-def _claimant(dtype: torch.dtype) -> str | None:
-    """The patch that answers for a dtype now."""
-    claims = _claims.get(dtype)
-    if not claims:
-        return None
-    exact_only, patch = min(zip(claims.values(), claims, strict=True))
-    return None if exact_only and not modes.is_exact() else patch
+def _toggle_claim(dtype: torch.dtype, exact_only: bool, patch: str) -> None:
+    _claims.symmetric_difference_update({(dtype, exact_only, patch)})
+    if left := [claim[1:] for claim in _claims if claim[0] is dtype]:
+        CLAIMED[dtype] = min(left)
+    else:
+        del CLAIMED[dtype]
 
 
 def _host_for_layout(

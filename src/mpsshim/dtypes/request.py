@@ -1,10 +1,8 @@
-"""One request for a dtype that MPS lacks, and the one rule for where it came from."""
+"""One request for a dtype that MPS lacks."""
 
 from typing import NamedTuple
 
 import torch
-
-from mpsshim.recording.events import Origin
 
 # The dtypes that have more precision than MPS offers.
 DOUBLES = frozenset((torch.float64, torch.complex128))
@@ -18,10 +16,6 @@ class Request(NamedTuple):
     named: bool
     patch: str  # the patch that answers for it in the report
     name: str | None = None  # of the parameter or buffer
-
-    @property
-    def origin(self) -> Origin:
-        return "requested" if self.named else "data"
 
 
 def double_of(dtype: torch.dtype) -> torch.dtype:

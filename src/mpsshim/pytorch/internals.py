@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.rebinding import further_rebinders
@@ -162,30 +163,37 @@ find("the precision check", "autograd.forward_ad:_current_level")
 without_dispatch_modes = find(
     "the precision check", ":_C._DisableTorchDispatch", contextlib.nullcontext
 )
+_IS_BLIND = not has("the precision check")
 
 
 def hides_values(t: Tensor) -> bool:
     """Whether `t` belongs to a `torch.func` transform or to the compiler, or that is unknown."""
-    return not has("the precision check") or bool(_is_transformed(t) or _is_functional(t))
+    return _IS_BLIND or bool(_is_transformed(t) or _is_functional(t))
 
 
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` or a fake mode would record, or refuse, a look at values."""
-    return not has("the precision check") or bool(_tracing_state() or _fake_mode())
+    return _IS_BLIND or bool(_tracing_state() or (_dispatch_modes() and _fake_mode()))
 
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may be under way."""
-    if not has("the precision check"):
-        return True
-    return bool(_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+    return _IS_BLIND or bool(_transforms_active()) or forward_ad._current_level >= 0
 
 
-def is_observed() -> bool:
-    """Whether a dispatch mode or forward-mode differentiation may see each op."""
-    if not has("the precision check"):
-        return True
-    return bool(_dispatch_modes()) or torch.autograd.forward_ad._current_level >= 0
+def is_plain(t: Tensor) -> bool:
+    """Whether `t` is a dense tensor that is only its values: no subclass, trace, transform or mode."""
+    return not (
+        _IS_BLIND
+        or type(t) is not Tensor
+        or t.layout is not torch.strided
+        or t.is_nested
+        or _dispatch_modes()
+        or _tracing_state()
+        or _is_transformed(t)
+        or _is_functional(t)
+        or forward_ad._current_level >= 0
+    )
 
 
 # The dispatcher

@@ -34,7 +34,9 @@ _PLUMBING_ROLE, _USER_ROLE = _Role.PLUMBING, _Role.USER
 
 def locate() -> Sites:
     """The nearest line outside mpsshim, and the nearest outside installed packages."""
-    nearest, user = frames()
+    nearest, user = _search(sys._getframe(1))
+    if user is None:
+        nearest, user = frames()
     if nearest is None:
         return UNKNOWN, UNKNOWN
     where = (nearest.f_code.co_filename, nearest.f_lineno)
