@@ -1,17 +1,14 @@
-import gc
 import threading
-import weakref
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import counting, f64, fails_without_patch, fuses_optimizers, mps, recorded, same
+from helpers import f64, fails_without_patch, fuses_optimizers, mps, recorded, same
 from torch import nn
 
 import mpsshim
-from mpsshim.patches import device_align
-from mpsshim.patches.device_align import copies
+from mpsshim.patches.device_align import calls
 from mpsshim.patches.device_align.rule import Operand, choose
 
 CPU, MPS, CUDA0, CUDA1 = map(torch.device, ("cpu", "mps:0", "cuda:0", "cuda:1"))
@@ -170,21 +167,16 @@ def test_gradients_reach_strays_on_their_own_device():
     torch.testing.assert_close(gradients("mps"), gradients("cpu"), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.simulator
-def test_a_weight_is_copied_once_and_is_never_stale():
+def test_an_optimizers_state_is_left_where_it_is_while_disabled():
     mpsshim.enable("device_align")
-    weight, x = nn.Parameter(torch.ones(2, 2)), mps(1.0, 1.0)
-    with counting() as used:
-        for _ in range(5):
-            x @ weight.t()
-    assert used["transfers"] == 1
-    for change in (weight.data.mul_, weight.detach().mul_, weight.detach().numpy().__imul__):
-        change(2)
-        same(x @ weight.t(), weight.sum(1))
-    (copy,) = (weakref.ref(entry.copy) for entry in copies._copies.values())
-    del weight, change
-    gc.collect()
-    assert copy() is None
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], 0.1, foreach=True)
+    optimizer.state[weight]["momentum_buffer"] = mps(1.0, 1.0)
+    with mpsshim.disabled():
+        optimizer.step()
+    assert optimizer.state[weight]["momentum_buffer"].is_mps
+    optimizer.step()
+    assert optimizer.state[weight]["momentum_buffer"].is_cpu
 
 
 def test_numpy():
@@ -221,7 +213,7 @@ def test_in_a_thread_that_was_already_running():
     ],
 )
 def test_every_wording_of_the_real_backend_is_known(message):
-    assert device_align._MIXED.search(message)
+    assert calls._MIXED.search(message)
 
 
 surrogate = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))

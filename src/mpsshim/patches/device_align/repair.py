@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from mpsshim.dtypes import policy
-from mpsshim.patches.device_align import copies, naming, rule
+from mpsshim.patches.device_align import naming, rule
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, mapping, operands
 from mpsshim.pytorch.operands import Args, Kwargs
@@ -56,33 +56,27 @@ def aligned(function: Function, args: Args, kwargs: Kwargs) -> Any:
         ]
     )
     stay = _belong_on_cpu(name, args)
-    written |= {id(t) for t in operands.side_outputs(function, args, kwargs)}
     target_dtype = targets[0].dtype if targets else None
 
     def bring(t: Tensor) -> Tensor:
         if t.device == device or id(t) in stay:
             return t
-        moved = place(t, device, cached=id(t) not in written)
+        moved = move(t, device)
         was_narrowed = t.is_mps and target_dtype and policy.dtype_on_mps(target_dtype) is t.dtype
         return moved.to(target_dtype) if was_narrowed else moved
 
     return mapping.call_on_copies(function, args, kwargs, bring)
 
 
-def place(
-    tensor: Tensor, device: torch.device, part: Tensor | None = None, cached: bool = True
-) -> Tensor:
-    """An off-device tensor, or the `part` that was read from it, on the device."""
-    if cached and part is None:
-        result, copied = copies.copy_on(tensor, device, PATCH)
-    else:
-        result, copied = policy.move(tensor if part is None else part, device, PATCH), True
+def move(tensor: Tensor, device: torch.device, part: Tensor | None = None) -> Tensor:
+    """Copy an off-device tensor, or the `part` that was read from it, to the device."""
+    result = policy.move(tensor if part is None else part, device, PATCH)
     name, holder = _name(tensor) or (None, "it")
     events.record(
         PATCH,
         "moved",
         f"moved from {tensor.device} to {device}",
-        nbytes=operands.nbytes(result) if copied else 0,
+        nbytes=operands.nbytes(result),
         name=name,
         message="wrong-device",
         advice=f"to fix it, create {holder} on {device} or move it there with .to('{device}')",
