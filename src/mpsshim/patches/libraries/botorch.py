@@ -8,16 +8,13 @@ import importlib
 
 import torch
 
-from mpsshim.patches.libraries import keep_float64
-from mpsshim.patching.edits import Edits
+from mpsshim.dtypes.whole_process import keep_float64
 
-
-def apply(edits: Edits) -> None:
-    keep_float64(edits)
+apply = keep_float64
 
 
 def probe() -> None:
-    """Outcomes with a large offset, which float32 cannot tell apart."""
+    """Standardize outcomes with a large offset, which float32 cannot tell apart."""
     standardize = importlib.import_module("botorch.models.transforms").Standardize(1)
     y = torch.tensor([[1e9], [1e9 + 1], [1e9 + 2]], dtype=torch.float64, device="mps")
     assert standardize(y)[0].flatten().tolist() == [-1, 0, 1]

@@ -8,16 +8,13 @@ import importlib
 
 import torch
 
-from mpsshim.patches.libraries import keep_float64
-from mpsshim.patching.edits import Edits
+from mpsshim.dtypes.whole_process import keep_float64
 
-
-def apply(edits: Edits) -> None:
-    keep_float64(edits)
+apply = keep_float64
 
 
 def probe() -> None:
-    """Two points so close that float32 finds them perfectly correlated."""
+    """Tell apart two points so close that float32 finds them perfectly correlated."""
     kernel = importlib.import_module("gpytorch").kernels.RBFKernel()
     x = torch.tensor([0, 1e-5], dtype=torch.float64, device="mps")
     assert 0 < 1 - kernel.double().to("mps")(x).to_dense()[0, 1].item() < 1e-9

@@ -8,16 +8,13 @@ import importlib
 
 import torch
 
-from mpsshim.patches.libraries import keep_float64
-from mpsshim.patching.edits import Edits
+from mpsshim.dtypes.whole_process import keep_float64
 
-
-def apply(edits: Edits) -> None:
-    keep_float64(edits)
+apply = keep_float64
 
 
 def probe() -> None:
-    """A change of 1 µeV beside the energy of an oxygen atom."""
+    """Keep a change of 1 µeV beside the energy of an oxygen atom."""
     oxygen = importlib.import_module("mace.modules").AtomicEnergiesBlock([-2043.93])
     atoms = torch.ones(1, 1, dtype=torch.float64, device="mps")
     energy = oxygen.to("mps")(atoms)

@@ -8,16 +8,13 @@ import importlib
 
 import torch
 
-from mpsshim.patches.libraries import keep_float64
-from mpsshim.patching.edits import Edits
+from mpsshim.dtypes.whole_process import keep_float64
 
-
-def apply(edits: Edits) -> None:
-    keep_float64(edits)
+apply = keep_float64
 
 
 def probe() -> None:
-    """All the mass must move at a cost of 10, and exp(-200) is zero in float32."""
+    """Move all the mass at a cost of 10, which needs exp(-200). That is zero in float32."""
     mass = torch.ones(1, dtype=torch.float64, device="mps")
     cost = importlib.import_module("ot").sinkhorn2(mass, mass, 10 * mass[None], 0.05)
     assert abs(cost.item() - 10) < 1e-9

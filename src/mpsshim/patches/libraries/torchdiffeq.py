@@ -11,16 +11,13 @@ import math
 
 import torch
 
-from mpsshim.patches.libraries import keep_float64
-from mpsshim.patching.edits import Edits
+from mpsshim.dtypes.whole_process import keep_float64
 
-
-def apply(edits: Edits) -> None:
-    keep_float64(edits)
+apply = keep_float64
 
 
 def probe() -> None:
-    """A decay, solved to more digits than float32 has."""
+    """Solve a decay to more digits than float32 has."""
     odeint = importlib.import_module("torchdiffeq").odeint
     times = torch.tensor([0, 1], dtype=torch.float64, device="mps")
     decayed = odeint(lambda t, y: -y, times[1:], times, rtol=1e-11, atol=1e-11)[-1]
