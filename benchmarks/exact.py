@@ -1,4 +1,4 @@
-"""A worker of `run.py`: float64 under `exact` against the same code on the CPU. Prints JSON."""
+"""A worker of `run.py`: times `exact` against the CPU, and counts its transfers. Prints JSON."""
 
 import json
 import resource
@@ -43,7 +43,7 @@ def gaussian_process(points):
 
 
 def ratio(make, rounds):
-    """The two take turns in one process; each turn counts its fastest of four steps."""
+    """A step's time on `mps` over the CPU's. They take turns, each counting its fastest of four."""
     on_cpu, on_mps = make("cpu"), make("mps")
 
     def fastest(step):

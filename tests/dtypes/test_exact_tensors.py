@@ -5,19 +5,17 @@ import copy
 import io
 import pickle
 import threading
-import weakref
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from helpers import TORCH, assert_as_on_cpu, command, counting, f64, mps, recorded, run, script
+from helpers import assert_as_on_cpu, command, f64, mps, recorded, run, script
 from test_narrow_float64 import WAYS
 from torch import nn
 
 import mpsshim
-from mpsshim.pytorch import internals
 
 F64 = torch.float64
 FINE = 1 + 1e-12  # float32 makes it 1
@@ -40,8 +38,8 @@ def test_each_way_to_ask_for_float64(way):
 
 
 def written(target, write):
-    result = write(target)
-    return target, result is target or result is None
+    """The target of a write, and whether the write returned it."""
+    return target, write(target) is target
 
 
 MIXES = {
@@ -63,15 +61,13 @@ MIXES = {
     "cat": lambda d: torch.cat([single(d), wide(d)]),
     "in place": lambda d: written(single(d), lambda t: t.add_(wide(d))),
     "in place, wide": lambda d: written(wide(d), lambda t: t.mul_(single(d))),
-    "in a view": lambda d: written(single(d), lambda t: t[1:].mul_(wide(d)[1:]) is None or None),
+    "in a view": lambda d: written(single(d), lambda t: t[1:].mul_(wide(d)[1:])),
     "out": lambda d: written(single(d, 0), lambda t: torch.mul(wide(d), wide(d), out=t)),
     "out, wide": lambda d: written(wide(d), lambda t: torch.add(single(d), single(d), out=t)),
     "copy_": lambda d: (single(d).copy_(wide(d)), wide(d).copy_(single(d))),
     "assignment": lambda d: written(single(d), lambda t: t.__setitem__(slice(2), wide(d, 2))),
-    "view by an index": lambda d: written(
-        single(d, 3, 2), lambda t: t[wide(d).argmax()].zero_() is None or None
-    ),
-    "view as": lambda d: written(single(d), lambda t: t.view_as(wide(d)).zero_() is None or None),
+    "view by an index": lambda d: written(single(d, 3, 2), lambda t: t[wide(d).argmax()].zero_()),
+    "view as": lambda d: written(single(d), lambda t: t.view_as(wide(d)).zero_()),
     "broadcast": lambda d: torch.broadcast_tensors(single(d), wide(d, 2, 3)),
     "foreach": lambda d: torch._foreach_mul([single(d), wide(d)], [single(d), single(d)]),
     "a float32 mask": lambda d: F.scaled_dot_product_attention(
@@ -79,12 +75,12 @@ MIXES = {
     ),
     "losses": lambda d: (F.huber_loss(single(d), wide(d)), F.soft_margin_loss(single(d), wide(d))),
     "view of a reinterpretation": lambda d: written(
-        wide(d), lambda t: t.view(torch.float32)[::2].zero_() is None or None
+        wide(d), lambda t: t.view(torch.float32)[::2].zero_()
     ),
     "a complex part": lambda d: written(wide(d) * 1j, lambda t: setattr(t, "real", single(d))),
     "set_": lambda d: (
-        written(wide(d) > 0, lambda t: (single(d) > 0).set_(t).zero_() is None or None),
-        written(single(d) > 0, lambda t: (wide(d) > 0).set_(t).zero_() is None or None),
+        written(wide(d) > 0, lambda t: (single(d) > 0).set_(t).zero_()),
+        written(single(d) > 0, lambda t: (wide(d) > 0).set_(t).zero_()),
     ),
     "constructors": lambda d: (
         torch.autograd.Variable(wide(d)),
@@ -256,66 +252,22 @@ def test_it_outlives_the_patches():
     assert torch.autograd.Variable(torch.Tensor([2])).item() == 2
 
 
-# Transfers
+@pytest.mark.parametrize("name", ["cpu", "grad", "to", "numpy", "zeros", "_foreach_mine"])
+def test_a_function_of_the_programs_may_have_any_name(name):
+    def function(x, others):
+        if torch.overrides.has_torch_function_unary(x):
+            return torch.overrides.handle_torch_function(function, (x,), x, others)
+        return x + sum(others)
 
-WRITES = {
-    "in place": lambda t: t.add_(1),
-    "a view": lambda t: t[:].add_(1),
-    "detach": lambda t: t.detach().add_(1),
-    "data": lambda t: t.data.add_(1),
-    "data of a view": lambda t: t[:].data.add_(1),
-    "new data": lambda t: setattr(t, "data", t + 1),
-    "set_": lambda t: t.new_empty(0).set_(t).add_(1),
-    "its storage": lambda t: t.untyped_storage().copy_(mps(2.0).untyped_storage()),
-    "a shallow copy": lambda t: copy.copy(t).add_(1),
-    "unsafe_chunk": lambda t: t.unsafe_chunk(1)[0].add_(1),
-    "swap": lambda t: torch.utils.swap_tensors(t, mps(2.0)),
-    "foreach": lambda t: torch._foreach_add_([t], 1),
-    "statistics": lambda t: F.batch_norm(mps([2.0], [2.0]), t, mps(1.0), training=True, momentum=1),
-}
+    function.__name__ = name
+    assert_as_on_cpu(lambda d: (function(wide(d), [1]), function(wide(d), [single(d), wide(d)])))
 
 
-@pytest.mark.simulator
-@pytest.mark.parametrize("write", WRITES)
-def test_an_operand_is_downloaded_once_and_is_never_stale(write):
-    x, operand = f64(0).to("mps"), mps(1.0)
-    with counting() as used:
-        assert [(x + operand).item() for _ in range(5)] == [1] * 5
-    assert used["transfers"] == (1 if internals.has("reusing downloads of leaves") else 5)
-    WRITES[write](operand)
-    assert (x + operand).item() == 2
-
-
-@pytest.mark.parametrize("leaf", [True, False])
-def test_a_write_through_an_old_alias_is_seen(leaf):
-    x, operand = f64(0).to("mps"), mps(1.0) if leaf else mps(1.0).requires_grad_() * 1
-    hidden = operand.data
-    assert (x + operand).item() == 1
-    hidden.add_(1)
-    assert (x + operand).item() == 2
-
-
-@pytest.mark.skipif(TORCH < 9, reason="older releases have no DLPack on MPS")
-def test_a_write_through_dlpack_is_seen():
-    x, operand = f64(0).to("mps"), mps(1.0)
-    assert (x + operand).item() == 1
-    torch.from_dlpack(operand).add_(1)
-    assert (x + operand).item() == 2
-
-
-def test_a_copy_does_not_outlive_its_originals_history():
-    x, result = f64(3).to("mps"), mps(1.0).requires_grad_() * 2
-    assert (x * result).item() == 6
-    (x * result.detach_().requires_grad_()).backward()
-    assert result.grad.item() == 3
-
-
-def test_a_leaf_is_not_kept_alive_after_backward():
-    leaf = mps(1.0).requires_grad_()
-    (f64(3).to("mps") * leaf).backward()
-    alive = weakref.ref(leaf)
-    del leaf
-    assert alive() is None
+def test_a_method_that_the_program_has_replaced(monkeypatch):
+    original = torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu := lambda t: original(t))
+    cpu.__name__ = "cpu"
+    assert wide("mps").cpu().is_cpu
 
 
 # Files

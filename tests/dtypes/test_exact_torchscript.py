@@ -6,7 +6,8 @@ import io
 import pytest
 import torch
 from exactness import F64, assert_as_on_cpu, data, network
-from helpers import has_torchscript, recorded
+from helpers import command, has_torchscript, recorded
+from helpers import script as write_script
 from torch import Tensor, nn
 
 import mpsshim
@@ -252,3 +253,40 @@ def test_cpu_programs_are_left_alone(mode):
     assert result.is_cpu and torch.equal(result, x.double() / 255)
     assert names == ["weight", "bias", "scale", "zero_point"]
     assert not recorded()
+
+
+FORK = """
+    import os, signal, threading
+    import mpsshim, torch
+
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    @torch.jit.ignore
+    def wait() -> None:
+        has_begun.set()
+        may_end.wait()
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x, waits: bool):
+            if waits:
+                wait()
+            return x * self.weight
+
+    on_cpu, on_mps = torch.jit.script(Layer(1, 1)), torch.jit.script(Layer(1, 1).to("mps"))
+    weight = on_mps.weight
+    with mpsshim.float64("exact"):
+        x = torch.ones(1, dtype=torch.float64, device="mps")
+    threading.Thread(target=on_mps, args=(x, True)).start()
+    has_begun.wait()
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        is_right = on_cpu(torch.ones(1), False).equal(on_cpu.weight) and on_mps.weight is weight
+        os._exit(not is_right)
+    may_end.set()
+    print(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.slow
+def test_a_child_forked_during_a_call_can_run_scripts_and_sees_the_modules_own_state(tmp_path):
+    assert command(write_script(tmp_path / "fork.py", FORK)).stdout == "0\n"

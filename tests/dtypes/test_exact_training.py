@@ -226,7 +226,7 @@ def test_scaling_clipping_and_autocast():
 
 
 @pytest.mark.simulator
-def test_a_float64_loss_crosses_no_more_than_one_fixed_by_hand():
+def test_a_loss_that_widens_once_crosses_no_more_than_one_fixed_by_hand():
     def transfers(widen, target):
         model, x = nn.Linear(2, 1).to("mps"), torch.ones(4, 2, device="mps")
         with counting() as used:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TORCH, counting, fails_without_patch, recorded, same
+from helpers import TORCH, counting, fails_without_patch, recorded, run, same
 from torch import nn
 
 import mpsshim
@@ -374,3 +374,17 @@ def test_strict_forbids_it(monkeypatch):
     mpsshim.enable("sparse")
     with pytest.raises(mpsshim.StrictError, match="sparse tensor"):
         csr("mps")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "first",
+    [
+        "torch.eye(2).to_sparse_csr().to('mps')",
+        "torch.sparse_csr_tensor([0, 1], [0], [1.0], device='mps')",
+        "torch.set_default_device('mps') or torch.sparse_csr_tensor([0, 1], [0], [1.0])",
+        "torch.nested.nested_tensor([torch.ones(1)], device='mps')",
+    ],
+)
+def test_a_sparse_tensor_may_be_the_first_on_the_device(first):
+    assert run(f"import mpsshim, torch; print(({first}).device)").stdout == "mps:0\n"

@@ -26,8 +26,9 @@ _CASTS = {"float", "half", "bfloat16", "cfloat", "to", "type", "view"}
 
 
 def call_in_float64(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Tensor arguments are widened at once, for code that the mode cannot reach.
+    """Call a function under the mode, and send its results home.
 
+    Tensor arguments are widened at once, for code that the mode cannot reach.
     Lists and dicts are passed as they are, so that changes to them reach the caller.
     """
     started, mode = time.perf_counter(), _Widening()
@@ -48,8 +49,7 @@ def call_in_float64(function: Function, args: Args, kwargs: Kwargs) -> Any:
         with mode:
             result = function(*wide_args, **wide_kwargs)
     finally:
-        copies.write_back_the_rest()
-        copies.clear()
+        copies.finish()
     device = home or copies.device or (MPS if mode.named_mps else CPU)
     dtypes = dtypes or {d for d in copies.dtypes if d.is_floating_point or d.is_complex}
     keeps_float64 = bool(dtypes & DOUBLES) or not (dtypes or device.type == "mps")
@@ -62,7 +62,7 @@ def call_in_float64(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _sent_home(t: Tensor, device: torch.device, keeps_float64: bool) -> Tensor:
-    """A result in the inputs' precision. On MPS it stays float64 only if the mode allows that."""
+    """A result on the inputs' device, in their precision if that device can have it."""
     if t.dtype not in DOUBLES or not t.is_cpu:
         return t.to(device)
     if keeps_float64 and (device.type != "mps" or policy.can_host()):

@@ -22,14 +22,16 @@ WRAPS_AND_UNWRAPS = [
 ]
 # Takes the wrappers of finished transforms off a tuple of arguments, for `Function.apply`.
 UNWRAP_DEAD = place(PART, "_functorch.utils:unwrap_dead_wrappers")
-CUSTOM_FUNCTION_CALL = "custom_function_call"  # the operator that stands for `Function.apply`
-find(PART, f"_functorch.autograd_function:{CUSTOM_FUNCTION_CALL}")
+# The operator that stands for `Function.apply`.
+CUSTOM_FUNCTION_CALL = find(PART, "_functorch.autograd_function:custom_function_call")
 # Called as (operator, args, kwargs): gives an operator to the innermost transform.
 dispatch_to_transform = find(PART, "_functorch.pyfunctorch:dispatch_functorch")
 _is_batched = find(PART, ":_C._functorch.is_legacy_batchedtensor", lambda t: False)
 
 
-def may_carry_more(t: Tensor) -> bool:
-    """Whether `t` may have a tangent or an outer level's history, which `requires_grad` does not
-    show, or the batch dimension of `vectorize=True`. `detach` would drop or refuse those."""
+def may_have_transform_state(t: Tensor) -> bool:
+    """Whether `t` may carry what `detach` would drop or refuse, and `requires_grad` does not show.
+
+    That is a tangent, an outer level's history, or the batch dimension of `vectorize=True`.
+    """
     return is_transforming() or bool(_is_batched(t))

@@ -1,10 +1,14 @@
 """The private torch names that a tensor subclass needs, looked up as in `internals.py`."""
 
+import functools
+import inspect
 from typing import Any
 
 from torch import Tensor
 
-from mpsshim.pytorch.internals import NO_TORCH_FUNCTION, Part, TensorBase, find, has, place
+from mpsshim.patching.proxies import Function
+from mpsshim.pytorch.internals import NO_TORCH_FUNCTION, Part, TensorBase, find, place
+from mpsshim.pytorch.operands import name_of
 
 _PART: Part = "exact float64"
 
@@ -25,8 +29,6 @@ DATA: Any = vars(TensorBase)["data"]
 storage_of = TensorBase.untyped_storage  # below any wrapper
 _is_excluded = find(_PART, ":_C._dispatch_tls_is_dispatch_key_excluded")
 _key = find(_PART, ":_C._dispatch_key_parse", lambda name: None)("PythonTLSSnapshot")
-_use_count = find("reusing downloads of leaves", ":_C._storage_Use_Count")
-find("reusing downloads of leaves", ":UntypedStorage._cdata")
 
 REBUILD_WITH_STATE = place("checkpoints", "_tensor:_rebuild_from_type_v2")
 LOAD_ZIP_FORMAT = place("checkpoints", "serialization:_load")
@@ -43,9 +45,20 @@ def is_inside_dispatch_mode() -> bool:
     return bool(_is_excluded(_key))
 
 
-def is_only_user_of_storage(t: Tensor) -> bool:
-    """False where that cannot be known, as in torch 2.5."""
-    if not has("reusing downloads of leaves"):
-        return False
-    storage = storage_of(t)
-    return bool(_use_count(storage._cdata) <= 2)  # the tensor, and the Python storage object
+def innermost(function: Function) -> Function:
+    """The function that a handler's argument stands for, below any wrapper.
+
+    torch names a method by what `Tensor` holds now, which may be the program's own replacement.
+    """
+    name = name_of(function)
+    if name in vars(TensorBase) and getattr(Tensor, name) is function:
+        function = vars(TensorBase)[name]
+    found: Function = inspect.unwrap(function)
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def torch_name(function: Function) -> str:
+    """The name of one of torch's functions; empty for another, whose name says nothing."""
+    module = getattr(innermost(function), "__module__", None) or "torch"  # a C++ method has none
+    return name_of(function) if module.partition(".")[0] == "torch" else ""

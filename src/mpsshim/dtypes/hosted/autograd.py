@@ -4,6 +4,7 @@ C++ makes gradients without a class, and Python may answer with a tensor in the 
 and custom functions also run later, in another thread, so each takes its float64 region along.
 """
 
+import contextlib
 import contextvars
 import functools
 import types
@@ -18,10 +19,10 @@ from torch.utils.hooks import BackwardHook
 from mpsshim.dtypes import modes
 from mpsshim.dtypes.hosted import transfers, work
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
-from mpsshim.patching import proxies
+from mpsshim.patching import facts, proxies
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import backward_engine, functorch, internals, operands, subclasses
+from mpsshim.pytorch import functorch, internals, operands, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.subclasses import subclasses_are_on, without_subclasses
 
@@ -47,8 +48,8 @@ class _Call(NamedTuple):
 
 
 def install(edits: Edits) -> None:
-    backward_engine.run_inside(edits, _resume_subclasses)
-    backward_engine.adjust_seeds(edits, _seeds_for_engine)
+    internals.require("backward passes")
+    edits.dormant_until(facts.MPS_IS_USED).wrap(*internals.BACKWARD_ENGINE, _run_engine)
     edits.set(subclasses.FUNCTION_BASE, "apply", classmethod(_apply))
     if isinstance(vars(torch.autograd.Function)["apply"], types.ClassMethodDescriptorType):
         edits.set(torch.autograd.Function, "apply", classmethod(_apply_unless_transforming))
@@ -80,18 +81,13 @@ def grad(function: Function, /, outputs: Any, inputs: Any, *args: Any, **kwargs:
     return tuple(map(_for_python, results, _slots(inputs)))
 
 
-def _resume_subclasses(outputs: Sequence[Any]) -> Any:
-    """Turn subclass handling on again for the pass, so that hooks see what the program sees."""
-    if any(slot and slot.is_on_device for slot in _slots(outputs)):
-        work.count_device_round()
-    transfers.release_leaves()
-    return subclasses.with_subclasses() if _subclasses_were_on.get() else None
-
-
-def _seeds_for_engine(outputs: Sequence[Any], seeds: backward_engine.Seeds) -> Any:
-    if len(outputs) != len(seeds):
-        return seeds
-    return tuple(map(_for_engine, seeds, _slots(outputs)))
+def _run_engine(run: Function, outputs: Any, seeds: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a pass from seeds that lie beside their outputs. Its hooks see what the program sees."""
+    slots = _slots(outputs)
+    if any(slot and slot.is_on_device for slot in slots):
+        work.estimate_gpu_work()
+    with subclasses.with_subclasses() if _subclasses_were_on.get() else contextlib.nullcontext():
+        return run(outputs, _each(_for_engine, seeds, slots), *args, **kwargs)
 
 
 # Crossing between C++ and Python
@@ -109,7 +105,10 @@ def _slots(values: Any) -> list[_Slot | None]:
 
 
 def _for_python(gradient: Any, slot: _Slot | None) -> Any:
-    """It is marked through an alias, since the same gradient may flow on to a CPU tensor."""
+    """Return the gradient as a hosted tensor if its input was one.
+
+    An alias is marked, since the same gradient may flow on to a CPU tensor.
+    """
     if slot is None or not isinstance(gradient, Tensor):
         return gradient
     if slot.is_hosted == isinstance(gradient, Hosted):
@@ -118,6 +117,7 @@ def _for_python(gradient: Any, slot: _Slot | None) -> Any:
 
 
 def _for_engine(gradient: Any, slot: _Slot | None) -> Any:
+    """Return the gradient as a plain tensor, in the memory where its input is."""
     if slot is None or not isinstance(gradient, Tensor):
         return gradient
     with without_subclasses():
@@ -180,7 +180,7 @@ def _adapt_module_hooks(setup: Function, hooks: Any, results: Any, /) -> Any:
 
 
 def _apply_unless_transforming(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Newer releases write `Function.apply` in C++, which passes its base class by."""
+    """Stand in for the C++ `Function.apply` of newer releases, which passes its base class by."""
     if internals.is_transforming():  # the transform applies a function of its own
         return super(subclasses.FUNCTION_BASE, cls).apply(*args, **kwargs)
     if internals.has(functorch.PART):
@@ -220,7 +220,7 @@ def _run_backward_of_function(apply: Function, node: Any, /, *gradients: Any) ->
 
 
 def _run_jvp_of_function(apply: Function, node: Any, /, *tangents: Any) -> Any:
-    """This runs inside `apply`. Its saved tensors are others than backward's, and keep their class."""
+    """Show `jvp` hosted tangents. Its saved tensors are not backward's, and keep their class."""
     for_backward, node.mpsshim_saved = getattr(node, "mpsshim_saved", None), None
     try:
         return apply(node, *_each(_for_python, tangents, _slots(_inputs_of_function.get(()))))
@@ -235,7 +235,7 @@ def _save_for_backward(save: Function, context: Any, /, *tensors: Any) -> Any:
 
 
 def _saved_tensors(node: Any) -> Any:
-    """A saved output is rebuilt by C++, without its class."""
+    """Host the saved tensors that were hosted: C++ rebuilds a saved output without its class."""
     saved = _SAVED_TENSORS.__get__(node)
     slots = getattr(node, "mpsshim_saved", None)
     return saved if slots is None else _each(_for_python, saved, slots)
@@ -253,7 +253,7 @@ def _cover_checkpoints(edits: Edits, module: Any) -> None:
 
 
 def _describe_saved(describe: Function, t: Tensor) -> Any:
-    """A saved tensor is described once inside an op and once outside, and the two must agree."""
+    """Describe a saved tensor alike inside an op and outside, since checkpointing compares the two."""
     with without_subclasses():
         return describe(t)
 
@@ -269,7 +269,7 @@ def _checkpoint_packed(
 
 
 def _repeatable(function: Function, args: Sequence[Any]) -> Function:
-    """The function runs again during backward, and must get the same dtypes and classes."""
+    """Make a function get the same dtypes and classes when backward runs it again."""
     slots = _slots(args)
     in_region = modes.bound(function)
 

@@ -7,15 +7,28 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from mpsshim.dtypes.hosted import placement
-from mpsshim.dtypes.hosted.tensor import host, is_hosted, set_data
+from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted, set_data
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import operands
-from mpsshim.pytorch.subclasses import without_subclasses
+from mpsshim.pytorch import operands, subclasses
+from mpsshim.pytorch.subclasses import DATA, without_subclasses
+
+
+class _Data(property):
+    """Stands in for `Tensor.data`. Subclasses' handlers expect a descriptor that has a name."""
+
+    __name__ = "data"
 
 
 def install(edits: Edits) -> None:
+    edits.set(Tensor, "data", _Data(DATA.__get__, _set_data, DATA.__delete__))
+    for owner, name, wrapper in (
+        (nn.Parameter, "__new__", _new_parameter),
+        (*subclasses.MAKE_SUBCLASS, _make_subclass),
+    ):
+        edits.set(owner, name, getattr(owner, name))  # the function, out of its `staticmethod`
+        edits.wrap(owner, name, wrapper)
     # Not `Tensor.__new__` too: the compiler knows that function by its identity.
     edits.set(Variable, "__new__", staticmethod(_new_variable))
     for owner in (torch, torch.utils.dlpack):
@@ -26,13 +39,32 @@ def install(edits: Edits) -> None:
     edits.wrap(nn.RNNBase, "check_input", _check_input)
 
 
+def _set_data(t: Tensor, value: Tensor) -> None:
+    """Host a tensor that is given hosted data, which is how `Module.to` converts a parameter."""
+    (set_data if isinstance(value, Hosted) else DATA.__set__)(t, value)
+
+
+def _new_parameter(new: Function, /, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make a true `Parameter` of hosted data; for other subclasses torch only sets a flag."""
+    data = args[0] if args else kwargs.get("data")
+    if not (isinstance(data, Hosted) and data.plain_class in (Tensor, nn.Parameter)):
+        return new(cls, *args, **kwargs)
+    kwargs.pop("data", None)
+    return host(new(cls, alias(data).detach(), *args[1:], **kwargs))
+
+
+def _make_subclass(make: Function, /, cls: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
+    made = make(cls, data, *args, **kwargs)
+    return host(made) if isinstance(data, Hosted) else made
+
+
 def _new_variable(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     made: Any = super(Variable, cls).__new__(cls, *args, **kwargs)
     return host(made) if is_hosted(args[0] if args else kwargs.get("data")) else made
 
 
 def _new_tensor(new_tensor: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Older releases take the device from the data, which they read in C++."""
+    """Name the device for hosted data. Older releases would take the one that C++ sees."""
     if is_hosted(args[0] if args else kwargs.get("data")) and t.is_mps:
         kwargs["device"] = kwargs.get("device") or operands.MPS
     return new_tensor(t, *args, **kwargs)
@@ -52,7 +84,7 @@ def _nested_tensor(make: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set(set_: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """A mask or an index may be in either place. The target moves to its source's."""
+    """Move the target of `set_` to where the source's memory is."""
     source = next(operands.tensors((args, kwargs)), target)
     is_in_other_place = is_hosted(source) != is_hosted(target) and source.is_mps and target.is_mps
     if is_in_other_place and source.dtype is target.dtype:

@@ -50,7 +50,7 @@ def _classify_input(classify: Function, builder: Any, value: Any, /) -> Any:
 
 
 def _make_fake(make: Function, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A view's fake is made from its base, which need not be marked as hosted."""
+    """Put a hosted tensor's fake on `mps`, even if it is made from a base that is not hosted."""
     fake = make(value, *args, **kwargs)
     if is_hosted(value):
         compiler.set_fake_device(fake, MPS)
@@ -67,7 +67,7 @@ def _make_variable(make: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_tensor_method(is_method: Function, value: Any, /) -> Any:
-    """The hosted class's own `size`, `dim` and so on mean what torch's do."""
+    """Have the hosted class's own `size`, `dim` and so on traced as torch's are."""
     is_ours = isinstance(value, types.MethodType) and value.__func__ in vars(Hosted).values()
     return is_ours or is_method(value)
 
@@ -97,7 +97,7 @@ def _call_backend(call: Function, output: Any, graph: Any, /, *args: Any, **kwar
 
 
 def _keeping_hosted(function: Function) -> Function:
-    """A graph names some private functions directly, and C++ gives their results no class."""
+    """Replace a private function that a graph names, and whose result would lose its class."""
     name = operands.name_of(function)
     if name == compiler.GET_DATA:
         return _data_of

@@ -29,7 +29,8 @@ def torch_function(
     cls: type, function: Function, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
     if shared_values.links:
-        return shared_values.call(_dispatch, function, types, args, kwargs or {})
+        with shared_values.in_step((args, kwargs)):
+            return _dispatch(function, types, args, kwargs)
     return _dispatch(function, types, args, kwargs)
 
 
@@ -40,19 +41,19 @@ def _dispatch(function: Function, types: Any, args: Args, kwargs: Kwargs | None)
             if type(arg) not in _SIMPLE and not _is_simple_sequence(arg):
                 break
         else:
-            return settled(call_without_subclasses(call, (), args, kwargs or {}))
+            return wrap_result(call_without_subclasses(call, (), args, kwargs or {}))
         if len(args) == 2 and not kwargs and _is_hosted_beside_cpu(*args):
             result = call_without_subclasses(call, (), args)
             if type(result) is Tensor:
-                return result if result is args[1] else settled(result)
-            return operands.map_tensors(lambda t: t if t is args[1] else settled(t), result)
+                return result if result is args[1] else wrap_result(result)
+            return operands.map_tensors(lambda t: t if t is args[1] else wrap_result(t), result)
     if _ORDINARY.issuperset(types):
         return _run(function, args, kwargs or {})
     return _run_among_other_classes(function, types, args, kwargs or {})
 
 
-def settled(result: Any) -> Any:
-    """Give its place to the result of a call whose operands were all hosted."""
+def wrap_result(result: Any) -> Any:
+    """Host or upload the result of a call whose operands were all hosted."""
     if type(result) is Tensor and result.dtype in _STAY_HOSTED and result.layout is _STRIDED:
         count_op(result.nbytes)
         result.__class__ = Hosted
@@ -62,11 +63,11 @@ def settled(result: Any) -> Any:
     with without_subclasses():
         if nbytes := operands.nbytes(result):
             count_op(nbytes)
-        return operands.map_tensors(placement.settle, result)
+        return operands.map_tensors(placement.host_or_upload, result)
 
 
 def _is_hosted_beside_cpu(first: object, second: object) -> bool:
-    """As in `x - constant`, which libraries do with constants that they never moved."""
+    """Whether a call is like `x - constant`, with a constant that a library never moved."""
     return type(first) in _ORDINARY and type(second) is Tensor and second.is_cpu
 
 
@@ -77,25 +78,17 @@ def _is_simple_sequence(arg: object) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _quick_call(function: Function) -> Function | None:
     """What to call when all operands are hosted; None if the function always needs a closer look."""
-    is_special = isinstance(function, OpOverload) or _handler(function) is not None
-    if is_special or signatures.ignores_operands_device(operands.name_of(function)):
+    is_special = isinstance(function, OpOverload) or op_table.handler_of(function) is not None
+    if is_special or signatures.ignores_operands_device(subclasses.torch_name(function)):
         return None
     return proxies.original(function)
-
-
-def _handler(function: Function) -> Function | None:
-    name = operands.name_of(function)
-    if name in ("__get__", "__set__"):
-        descriptor = getattr(function, "__self__", None)
-        name = f"{getattr(descriptor, '__name__', '')}.{name}"
-    return op_table.by_rows if name.startswith("_foreach_") else op_table.HANDLERS.get(name)
 
 
 def _run(function: Function, args: Args, kwargs: Kwargs) -> Any:
     with without_subclasses():
         if isinstance(function, OpOverload) and subclasses.is_inside_dispatch_mode():
             return function(*args, **kwargs)  # C++ made this call, and knows where its tensors are
-        if handler := _handler(function):
+        if handler := op_table.handler_of(function):
             return handler(function, *args, **kwargs)
         return placement.run(function, args, kwargs)
 

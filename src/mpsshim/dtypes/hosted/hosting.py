@@ -28,7 +28,7 @@ def of_layout(t: Tensor, dtype: torch.dtype, is_new: bool = False) -> Tensor:
     """A sparse or nested CPU tensor as a hosted one: a copy, unless nobody else holds it."""
     with without_subclasses():
         is_ready = is_new and dtype is t.dtype
-        result = placement.settle(t if is_ready else layouts.copy_on_cpu(t, dtype))
+        result = placement.host_or_upload(t if is_ready else layouts.copy_on_cpu(t, dtype))
         count_op(operands.nbytes(result))
     return result
 
@@ -67,17 +67,17 @@ def promote(function: Function, args: Args, kwargs: Kwargs, request: Request) ->
 
 
 def from_hosted_data(function: Function, data: Hosted, args: Args, kwargs: Kwargs) -> Any:
-    """`torch.tensor`, `as_tensor` or `asarray` of a hosted tensor, whose device they read in C++."""
+    """Call `torch.tensor`, `as_tensor` or `asarray` on a hosted tensor, which C++ sees on the CPU."""
     device = torch.device(kwargs.get("device") or MPS)
     with without_subclasses():
         result = function(*args, **{**kwargs, "device": CPU})
         if device.type == "mps":
-            return placement.settle(result)
+            return placement.host_or_upload(result)
         return result.to(device, copy=operands.share_memory(result, data))
 
 
 def from_hosted_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`sparse_coo_tensor` and its kin, whose indices may be on the device."""
+    """Build a sparse tensor of hosted values. Its indices may be on the device."""
     on_mps = torch.device(kwargs.get("device") or MPS).type == "mps"
     with without_subclasses():
         return placement.run_on_cpu(function, args, {**kwargs, "device": CPU}, hosts_result=on_mps)

@@ -10,11 +10,11 @@ from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU
 from mpsshim.recording import callsites, float64_work
 
-hosted_by: dict[str, None] = {}  # has an entry while the patch is applied
+hosted_by: str | None = None  # the patch that has such tensors hosted, while it is applied
 
 
 def mps_has(layout: torch.layout | None) -> bool:
-    """A jagged tensor is a Python subclass round dense ones."""
+    """Whether MPS has this layout. It has jagged, which is a Python subclass round dense tensors."""
     is_dense = layout in (None, torch.strided, torch.jagged)
     return is_dense or (layout is torch.sparse_coo and quirks.mps_has_coo())
 
@@ -33,7 +33,7 @@ def copy_on_cpu(t: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def note_hosting() -> None:
-    """Call this before a tensor is hosted for its layout."""
+    """Record that a tensor is about to be hosted for its layout, or refuse it under `strict`."""
     if settings.strict("cpu"):
         file, line = callsites.locate()[0]
         raise StrictError(f"MPSSHIM_STRICT=cpu: the sparse tensor at {file}:{line} needs the CPU")

@@ -60,7 +60,7 @@ def _assign_grad(t: Tensor, grad: Tensor | None) -> None:
 
 
 def _complex_part(name: str) -> property:
-    """torch's own setter copies in C++, where it cannot cross between the two places."""
+    """`real` or `imag`, with a setter that, unlike torch's, can copy from the device."""
     get = vars(TensorBase)[name].__get__
     return property(get, lambda t, value: get(t).__setitem__(..., value))
 
@@ -73,7 +73,7 @@ def _operator(name: str) -> Function:
             if not subclasses_are_on():
                 return native(t, other)
             if not (modes_are_on() or shared_values.links):
-                return dispatch.settled(call_without_subclasses(native, (), (t, other)))
+                return dispatch.wrap_result(call_without_subclasses(native, (), (t, other)))
         return getattr(super(Hosted, t), name)(other)
 
     return operator

@@ -3,8 +3,10 @@
 Each handler is called as `handler(function, *args, **kwargs)`, with subclass handling off.
 """
 
+import contextlib
 import copy
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,20 +17,38 @@ from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, plain_leaf
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import proxies
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import arguments, internals, mapping, operands, subclasses
+from mpsshim.pytorch import arguments, functorch, internals, mapping, operands, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS
 from mpsshim.recording.float64_work import count_op
 
-HANDLERS: dict[str, Function] = {}  # by a function's name, or by `attribute.__get__`
+HANDLERS: dict[Function, Function] = {}
+_OWNERS = (Tensor, torch, torch.autograd, torch.ops.aten, internals.NATIVE_FUNCTIONS)
 
 
-def implements(*names: str) -> Callable[[Function], Function]:
+def implements(*functions: Function | str) -> Callable[[Function], Function]:
+    """Register a handler. A name, or `attribute.__get__`, stands for each such function of torch's."""
+
     def register(handler: Function) -> Function:
-        HANDLERS.update(dict.fromkeys(names, handler))
+        for function in functions:
+            for found in _named(function) if isinstance(function, str) else [function]:
+                HANDLERS[found] = handler
         return handler
 
     return register
+
+
+def handler_of(function: Function) -> Function | None:
+    if subclasses.torch_name(function).startswith("_foreach_"):
+        return _by_rows
+    return HANDLERS.get(subclasses.innermost(function))
+
+
+def _named(name: str) -> Iterator[Function]:
+    for owner in _OWNERS:
+        with contextlib.suppress(AttributeError):
+            if callable(found := operator.attrgetter(name)(owner)):
+                yield subclasses.innermost(found)
 
 
 # Conversions
@@ -45,9 +65,8 @@ def convert(
         return plain_to(t, device, dtype, copy=True, **options)
     if not was_hosted and dtype not in DOUBLES:  # it is to be like a hosted mask or index
         return t.to(MPS, dtype, copy=copy, **options)
-    source = transfers.for_reading(t) if t.is_mps else t
-    result = plain_to(source, CPU, dtype, copy=copy or not was_hosted, **options)
-    return placement.settle(result)
+    result = plain_to(transfers.on_cpu(t), CPU, dtype, copy=copy or not was_hosted, **options)
+    return placement.host_or_upload(result)
 
 
 @implements("to")
@@ -80,9 +99,9 @@ def _type(type_: Function, t: Tensor, /, dtype: Any = None, *args: Any, **kwargs
     return convert(t, torch.device(device or "mps"), parsed)
 
 
-@implements("_parse_to")
+@implements(subclasses.innermost(getattr(*internals.PARSE_TO)))
 def _parse_to(parse: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """`module.to(tensor)` reads the tensor's device in C++."""
+    """Give `module.to(tensor)` the device that the tensor reports, not the one that C++ reads."""
     return (MPS, *proxies.original(parse)(*args, **kwargs)[1:])
 
 
@@ -113,7 +132,7 @@ def _numpy(numpy: Function, t: Tensor, /, *, force: bool = False) -> Any:
 
 @implements("to_dense")
 def _to_dense(to_dense: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """A minibatch of counts takes a short way, and leaves no dense copy on the CPU."""
+    """Densify. A plain CSR matrix, such as a minibatch of counts, takes a quicker way."""
     if args or kwargs or not _is_plain_csr_matrix(t):
         return placement.run(to_dense, (t, *args), kwargs)
     # The same sums as `to_dense`, which first computes a flat index for each value.
@@ -138,9 +157,9 @@ def _device_of(t: Tensor) -> torch.device:
 
 
 def _beside(target: Tensor, source: Tensor) -> Tensor:
-    """A source that is about to be copied into a target in the other place."""
+    """Move a source to where the target of its copy is."""
     if source.is_mps:
-        return transfers.for_reading(source)
+        return transfers.download(source)
     return transfers.upload(plain_to(source, target.dtype))
 
 
@@ -149,14 +168,14 @@ def _beside(target: Tensor, source: Tensor) -> Tensor:
 
 @implements("view_as", "expand_as", "reshape_as", "view", "detach", "_values")
 def _like_the_first(function: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """At most another operand's shape is read, and the result stays with the first one's memory."""
+    """Keep a view with the first operand's memory. Of another operand, only the shape is read."""
     result = proxies.original(function)(t, *args, **kwargs)
     return host(result) if isinstance(t, Hosted) else result
 
 
 @implements("zeros_like", "full_like")
 def _like_a_parameter(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """An optimizer's state stays beside a hosted parameter, such as a sparse embedding table."""
+    """Keep an optimizer's state beside a hosted parameter, such as a sparse embedding table."""
     if args and isinstance(args[0], torch.nn.Parameter) and kwargs.keys() <= {"memory_format"}:
         return host(proxies.original(function)(*args, **kwargs))
     return placement.run(function, args, kwargs)
@@ -174,7 +193,7 @@ def _one_for_each(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 @implements("_pack_padded_sequence", "_pad_packed_sequence")
 def _with_lengths(function: Function, data: Tensor, /, *args: Any) -> tuple[Tensor, Tensor]:
-    """The second result, of lengths or batch sizes, is on the CPU wherever the data is."""
+    """Host the data, and leave the lengths or batch sizes on the CPU, as torch does."""
     values, lengths = proxies.original(function)(data, *args)
     return host(values) if isinstance(data, Hosted) else values, lengths
 
@@ -184,7 +203,7 @@ def _with_lengths(function: Function, data: Tensor, /, *args: Any) -> tuple[Tens
     *("_has_compatible_shallow_copy_type", "__reduce_ex__"),
 )
 def _as_it_is(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """These read no values, and make no tensor that needs a place."""
+    """Call a function that reads no values, so that no operand needs to move."""
     result = proxies.original(function)(*args, **kwargs)
     is_new = operands.name_of(function) == "resize_as" and isinstance(args[0], Hosted)
     return host(result) if is_new else result
@@ -214,6 +233,13 @@ def _set_grad(set_: Function, t: Tensor, grad: Any, /) -> None:
 implements("backward")(autograd.backward)
 implements("grad")(autograd.grad)
 implements("register_hook")(autograd.register_hook)
+
+
+@implements(functorch.CUSTOM_FUNCTION_CALL)
+def _call_custom_function(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a custom `autograd.Function` under a transform, seeing what the program sees."""
+    with subclasses.with_subclasses():
+        return functorch.dispatch_to_transform(function, args, kwargs)
 
 
 # Copies and text
@@ -258,7 +284,7 @@ def _iterate(function: Function, t: Tensor, /) -> Any:
     return iter([host(row) for row in function(t)])
 
 
-def by_rows(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _by_rows(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Run a `_foreach` op one tensor at a time, if its lists mix hosted and device tensors."""
     lists = [arg for arg in args if isinstance(arg, (list, tuple))]
     if not lists or not any(t.is_mps for t in operands.tensors(lists)):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.dtypes import modes
-from mpsshim.dtypes.hosted import transfers
+from mpsshim.dtypes.hosted import shared_values, transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, host, is_hosted
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -36,9 +36,10 @@ def _update(update: Function, /, *args: Any, **kwargs: Any) -> Any:
     hosted = [is_hosted(p) for p in parameters]
     if not any(hosted):
         return update(*args, **kwargs)
-    for wanted in set(hosted):
-        rows = [index for index, is_it in enumerate(hosted) if is_it == wanted]
-        _update_rows(update, args, kwargs, rows, len(hosted), on_cpu=wanted)
+    with shared_values.in_step(parameters):
+        for wanted in set(hosted):
+            rows = [index for index, is_it in enumerate(hosted) if is_it == wanted]
+            _update_rows(update, args, kwargs, rows, len(hosted), on_cpu=wanted)
     return None
 
 
@@ -78,7 +79,7 @@ def _update_rows(
 
 
 def _load_state(load: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The state of a hosted parameter is hosted, whatever the mode is now."""
+    """Load the state of a hosted parameter as hosted, whatever the mode is now."""
     if not any(map(is_hosted, operands.tensors(optimizer.param_groups))):
         return load(optimizer, *args, **kwargs)
     with modes.float64("exact"):

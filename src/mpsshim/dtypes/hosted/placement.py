@@ -14,7 +14,7 @@ from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import DOUBLES, double_of
 from mpsshim.patching import proxies
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, mapping, operands, signatures
+from mpsshim.pytorch import internals, mapping, operands, signatures, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import Args, Kwargs, is_inexact
 from mpsshim.recording import float64_work
@@ -48,7 +48,7 @@ def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Make a call that has hosted operands, and perhaps others on the device or the CPU."""
     found = list(operands.tensors((args, kwargs)))
     on_device = [t for t in found if t.is_mps]
-    name = signatures.plain_name(operands.name_of(function))
+    name = signatures.plain_name(subclasses.torch_name(function))
     if _result_stays_on_cpu(name, found, on_device, kwargs):
         return run_on_cpu(function, args, kwargs, hosts_result=False)
     if not on_device:
@@ -68,24 +68,22 @@ def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
 def run_on_cpu(
     function: Function, args: Args, kwargs: Kwargs, hosts_result: bool = True, widen: bool = False
 ) -> Any:
-    """Run on CPU copies of the device operands, and give each result its place."""
+    """Run on CPU copies of the device operands, and host or upload each result."""
     written = operands.targets(function, args, kwargs)
     written += operands.side_outputs(function, args, kwargs)
     originals: dict[int, Tensor] = {}
 
     def send(t: Tensor) -> Tensor:
-        copy = t
-        if t.is_mps:
-            is_written = any(t is target for target in written)
-            copy = transfers.download(t) if is_written else transfers.for_reading(t)
-            copy = plain_to(copy, double_of(t.dtype)) if widen else copy
+        copy = transfers.on_cpu(t)
+        if widen and t.is_mps:
+            copy = plain_to(copy, double_of(t.dtype))
         originals[id(copy)] = t
         return copy
 
     def receive(t: Tensor) -> Tensor:
         if id(t) in originals:
             return originals[id(t)]
-        return settle(t) if hosts_result else t
+        return host_or_upload(t) if hosts_result else t
 
     result = mapping.call_on_copies(
         proxies.original(function), args, kwargs, send, receive=receive, adapt=operands.for_cpu
@@ -98,8 +96,11 @@ def run_on_cpu(
     return result
 
 
-def settle(t: Tensor) -> Tensor:
-    """Give a new CPU result its place. Masks and indices stay hosted, so that they cost no wait."""
+def host_or_upload(t: Tensor) -> Tensor:
+    """Upload a new CPU result that is float32 or half, and host any other.
+
+    Masks and indices stay hosted, so that they cost no wait.
+    """
     if not t.is_cpu or isinstance(t, Hosted):
         return t
     if not layouts.mps_can_hold(t):
@@ -109,20 +110,15 @@ def settle(t: Tensor) -> Tensor:
     is_narrow = is_inexact(t) and t.dtype not in DOUBLES and t.element_size() > 1
     if is_narrow and not _is_view_of_hosted(t):
         is_leaf = t.requires_grad and t.is_leaf
-        return transfers.upload(t.detach()).requires_grad_() if is_leaf else _upload(t)
+        return transfers.upload(t.detach()).requires_grad_() if is_leaf else transfers.upload(t)
     return host(t)
 
 
 def _is_view_of_hosted(t: Tensor) -> bool:
-    """A view, such as a sparse tensor's values, must stay with its memory."""
+    """Whether `t` must stay with a hosted tensor's memory, as a sparse tensor's values must."""
     if _inference_memory and t.is_inference():
         return operands.memory_of(t) in _inference_memory
     return isinstance(internals.base_of(t), Hosted)
-
-
-def _upload(t: Tensor) -> Tensor:
-    """A view may be of a tensor that someone else holds, and then is not kept."""
-    return transfers.upload(t) if operands.is_view(t) else transfers.upload_result(t)
 
 
 def _result_stays_on_cpu(
@@ -163,9 +159,7 @@ def _run_on_device(function: Function, args: Args, kwargs: Kwargs, name: str) ->
         if t.is_mps or not (isinstance(t, Hosted) or (t.dtype in DOUBLES and not t.dim())):
             return t
         small = plain_to(t, narrowing.stand_in(t.dtype)) if t.dtype in DOUBLES else t
-        if not t.dim() and name in _TAKE_CPU_SCALARS:
-            return small
-        return transfers.for_reading(t) if small is t else transfers.upload(small)
+        return small if not t.dim() and name in _TAKE_CPU_SCALARS else transfers.upload(small)
 
     return mapping.call_on_copies(function, args, kwargs, send)
 
@@ -183,21 +177,18 @@ def _run_with_mixed_precision(
     if name in _NEED_WIDENING:
         result = run_on_cpu(function, args, kwargs, widen=True)
         keeps_dtype = name in _KEEP_FIRST_DTYPE and not written
-        return settle(plain_to(result, inexact[0].dtype)) if keeps_dtype else result
+        return host_or_upload(plain_to(result, inexact[0].dtype)) if keeps_dtype else result
     if name in _NEED_ONE_DTYPE and inexact[0].dtype is not inexact[1].dtype:
         return in_one_precision()
-    try:
-        return run_on_cpu(function, args, kwargs)
-    except (RuntimeError, ValueError) as error:
-        if type(error) not in (RuntimeError, ValueError):
-            raise
-        refusal = error
-    try:
-        return in_one_precision()
-    except (RuntimeError, ValueError) as error:
-        if type(error) not in (RuntimeError, ValueError):
-            raise
-    raise refusal
+    refusals = []
+    for attempt in (functools.partial(run_on_cpu, function, args, kwargs), in_one_precision):
+        try:
+            return attempt()
+        except (RuntimeError, ValueError) as error:
+            if type(error) not in (RuntimeError, ValueError):
+                raise
+            refusals.append(error)
+    raise refusals[0]
 
 
 def _run_narrowed(function: Function, args: Args, kwargs: Kwargs, name: str) -> Any:
@@ -207,7 +198,7 @@ def _run_narrowed(function: Function, args: Args, kwargs: Kwargs, name: str) -> 
         if not isinstance(t, Hosted):
             return t
         if t.dtype not in DOUBLES:
-            return transfers.for_reading(t)
+            return transfers.upload(t)
         narrowed.append(t)
         return transfers.upload(checked_cast(t, narrowing.stand_in(t.dtype)))
 

@@ -1,10 +1,11 @@
 """Keep a hosted sparse tensor in step with the device tensor that it was made of.
 
 `torch.sparse_csr_tensor(rows, columns, values)` and its kin do not copy: a write to `values` changes
-the sparse tensor, and the reverse. A hosted one holds a copy of them, so each call on it first looks
-for a write on the device, and afterwards passes its own writes on.
+the sparse tensor, and the reverse. A hosted one cannot share the device's memory. So each call on
+it downloads `values`, and tells by their bits which side has been written.
 """
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Iterator
@@ -15,18 +16,16 @@ from torch import Tensor
 
 from mpsshim.dtypes.hosted import transfers
 from mpsshim.dtypes.hosted.tensor import Hosted
-from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands
-from mpsshim.pytorch.operands import CPU, Args, Kwargs
+from mpsshim.pytorch.operands import CPU
 from mpsshim.pytorch.subclasses import storage_of, without_subclasses
 
 
 @dataclasses.dataclass
 class _Link:
-    source: Tensor
-    memory: torch.UntypedStorage  # the source's, until `.data` is assigned
+    source: Tensor  # on the device
     stride: tuple[int, ...]  # of the hosted copy
-    last_seen: Tensor  # the source's values, on the CPU
+    agreed: Tensor  # the values that both sides last held, on the CPU
 
 
 # By the memory of the hosted values, which views and transposes share.
@@ -37,8 +36,7 @@ def link(sparse: Tensor, source: Tensor, copy: Tensor) -> None:
     """Note that `sparse` was made of `copy`, a download of `source`. Subclass handling is off."""
     is_plain = operands.has_values(source) and source.numel() and 0 not in source.stride()
     if is_plain and operands.share_memory(operands.stored_values(sparse), copy):
-        last_seen = copy.detach().clone()
-        links[storage_of(copy)] = _Link(source, storage_of(source), copy.stride(), last_seen)
+        links[storage_of(copy)] = _Link(source.data, copy.stride(), copy.detach().clone())
 
 
 def refresh(value: Any) -> None:
@@ -47,36 +45,27 @@ def refresh(value: Any) -> None:
         return
     with without_subclasses():
         for found, values in _linked(value):
-            with torch.no_grad():
-                now = transfers.for_reading(found.source)
-                if now is not found.last_seen and not _bits(now).equal(_bits(found.last_seen)):
-                    values.copy_(now)
-                    transfers.forget(values)
-            found.last_seen = now
+            if not transfers.same_bits(now := transfers.download(found.source), found.agreed):
+                values.copy_(now)
+                found.agreed = now
 
 
-def call(run: Function, function: Function, types: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Make a call that has hosted operands, through `run`, while some tensor is linked."""
-    refresh((args, kwargs))
-    result = run(function, types, args, kwargs)
+@contextlib.contextmanager
+def in_step(value: Any) -> Iterator[None]:
+    """Refresh the hosted tensors in a value, and afterwards pass their writes on to the device."""
+    refresh(value)
+    yield
     with without_subclasses():
-        for found, values in _linked(operands.targets(function, args, kwargs)):
-            found.source.data.copy_(transfers.upload(values))  # `.data` tells `transfers.py`
-            found.last_seen = values.clone()
-    return result
+        for found, values in _linked(value):
+            if not transfers.same_bits(values, found.agreed):
+                found.source.copy_(transfers.upload(values))
+                found.agreed = values.clone()
 
 
 def _linked(value: Any) -> Iterator[tuple[_Link, Tensor]]:
-    """The link of each hosted tensor that has one, with the hosted copy of the whole source."""
-    for t in operands.tensors(value):
-        if not isinstance(t, Hosted) or (memory := operands.memory_of(t)) is None:
-            continue
-        found = links.get(memory)
-        if found is not None and storage_of(found.source) is found.memory:
-            empty = torch.empty(0, dtype=found.last_seen.dtype, device=CPU)
-            yield found, empty.set_(memory, 0, found.last_seen.shape, found.stride)
-
-
-def _bits(t: Tensor) -> Tensor:
-    """A NaN is equal to itself in these."""
-    return t.detach().reshape(-1).view(torch.uint8)
+    """Each link of the hosted tensors in a value, with the hosted copy of its whole source."""
+    hosted = (t for t in operands.tensors(value) if isinstance(t, Hosted)) if links else ()
+    for memory in dict.fromkeys(map(operands.memory_of, hosted)):
+        if memory is not None and (found := links.get(memory)) is not None:
+            empty = torch.empty(0, dtype=found.agreed.dtype, device=CPU)
+            yield found, empty.set_(memory, 0, found.agreed.shape, found.stride)

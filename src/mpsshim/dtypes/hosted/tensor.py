@@ -30,7 +30,7 @@ class Hosted(Tensor):
     plain_class: type[Tensor] = Tensor  # what it would be on the CPU
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        """`type(x)(data)` is hosted if the data is, whatever `x` was."""
+        """Make a tensor as the plain class does: `type(x)(data)` is hosted only if the data is."""
         made: Any = cls.plain_class.__new__(cls.plain_class, *args, **kwargs)
         if not isinstance(made, cls):  # otherwise Python makes this call
             made.__init__(*args, **kwargs)
@@ -112,7 +112,7 @@ def alias(t: Tensor) -> Tensor:
     """A plain tensor of the same memory and history, which can be marked without marking `t`."""
     with without_subclasses():
         is_dense = t.layout is torch.strided and not t.is_nested
-        if is_dense and functorch.may_carry_more(t):
+        if is_dense and functorch.may_have_transform_state(t):
             with torch.enable_grad():
                 return Tensor.view_as(t, t)
         if not t.requires_grad:

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import op_table
 from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import functorch, internals, operands, subclasses
+from mpsshim.pytorch import functorch, internals, operands
 
 
 def install(edits: Edits) -> None:
@@ -19,7 +18,6 @@ def install(edits: Edits) -> None:
     for owner, name in functorch.WRAPS_AND_UNWRAPS:
         edits.wrap(owner, name, keep_hosted)
     edits.wrap(*functorch.UNWRAP_DEAD, _keep_each_hosted)
-    edits.put(op_table.HANDLERS, functorch.CUSTOM_FUNCTION_CALL, _call_custom_function)
 
 
 def keep_hosted(rewrap: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -30,9 +28,3 @@ def keep_hosted(rewrap: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> An
 def _keep_each_hosted(unwrap: Function, given: operands.Args, /) -> operands.Args:
     pairs = zip(given, unwrap(given), strict=True)
     return tuple(host(new) if isinstance(old, Hosted) else new for old, new in pairs)
-
-
-def _call_custom_function(operator: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A custom `autograd.Function` is the program's own code, so it sees what the program sees."""
-    with subclasses.with_subclasses():
-        return functorch.dispatch_to_transform(operator, args, kwargs)

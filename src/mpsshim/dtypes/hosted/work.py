@@ -12,10 +12,10 @@ def count_crossing(t: Tensor, to_cpu: bool) -> None:
     what = float64_work.DOWNLOADED if to_cpu else float64_work.UPLOADED
     float64_work.record("moved", what, operands.nbytes(t))
     if to_cpu:
-        count_device_round()
+        estimate_gpu_work()
 
 
-def count_device_round() -> None:
+def estimate_gpu_work() -> None:
     """Note that the GPU has done a piece of work, and how much memory it had to work on."""
     float64_work.note_device_round(torch.mps.current_allocated_memory())
 

@@ -11,6 +11,7 @@ from mpsshim.dtypes import policy
 from mpsshim.dtypes.entry.install import wrap_entry_points
 from mpsshim.dtypes.hosted import layouts
 from mpsshim.patches.sparse import attention, coo, embeddings, entries
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals, quirks
 
@@ -19,9 +20,9 @@ def apply(edits: Edits) -> None:
     internals.require("exact float64")
     policy.prepare(edits)
     wrap_entry_points(edits)  # for checkpoints
-    edits.put(layouts.hosted_by, edits.name, None)
+    edits.set(layouts, "hosted_by", edits.name)
     entries.install(edits)
-    attention.install(edits)
+    edits.when(facts.HOSTED, attention.install)
     if quirks.mps_has_coo():
         coo.cover_missing_ops(edits)
     else:

@@ -7,7 +7,7 @@ on their device. That path is for inference, so the weights can be copies.
 import copy
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from mpsshim.dtypes.hosted import hosting, layouts, transfers
 from mpsshim.dtypes.hosted.tensor import is_hosted
@@ -25,9 +25,5 @@ def _forward(forward: Function, /, self: nn.Module, *args: Any, **kwargs: Any) -
     if not is_hosted(query) or layouts.mps_can_hold(query):
         return forward(self, *args, **kwargs)
     with without_subclasses():
-        weights: dict[int, Any] = {id(p): _on_cpu(p) for p in self.parameters()}
+        weights: dict[int, Any] = {id(p): transfers.on_cpu(p) for p in self.parameters()}
     return hosting.call_on_cpu(forward, (copy.deepcopy(self, weights), *args), kwargs)
-
-
-def _on_cpu(weight: Tensor) -> Tensor:
-    return transfers.for_reading(weight) if weight.is_mps else weight

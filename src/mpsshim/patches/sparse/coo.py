@@ -23,7 +23,7 @@ def cover_missing_ops(edits: Edits) -> None:
 
 
 def _copy(op: OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any) -> Any:
-    """A fallback stores its result with `copy_`, so this op cannot be one. torch 2.9 lacks it."""
+    """Supply `copy_`, which torch 2.9 lacks. It cannot fall back, since a fallback calls it."""
     target, source = args[:2]
     if target.is_sparse and source.is_sparse:
         return torch.ops.aten.copy_sparse_to_sparse_(target, source.to(target.device))

@@ -16,6 +16,7 @@ from mpsshim.dtypes.hosted import hosting, layouts, support
 from mpsshim.dtypes.hosted.tensor import is_hosted
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import first_use
 
 _SPARSE_POSITION = {"embedding": 6, "embedding_bag": 7}
 _LAYERS = (nn.Embedding, nn.EmbeddingBag)
@@ -23,7 +24,8 @@ _LAYERS = (nn.Embedding, nn.EmbeddingBag)
 
 def install(edits: Edits) -> None:
     for name in _SPARSE_POSITION:
-        edits.wrap(F, name, _look_up)
+        first_use.deferred(edits).wrap(F, name, _look_up)
+    # These can be the program's first way onto the device, and act when it has been taken.
     edits.wrap(nn.Module, "to", _then_host_tables)
     for layer in _LAYERS:
         edits.wrap(layer, "__init__", _then_host_tables)
@@ -58,7 +60,7 @@ def _look_up(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_dense_gradient(args: Any, kwargs: Any, position: int) -> tuple[Any, Any]:
-    """The ops that computed this table need a gradient on the device; its values are the same."""
+    """Turn `sparse` off for a computed table, whose own ops need a gradient on the device."""
     if len(args) > position:
         return (*args[:position], False, *args[position + 1 :]), kwargs
     return args, {**kwargs, "sparse": False}

@@ -15,7 +15,7 @@ from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import proxies
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import arguments, internals, operands, quirks
+from mpsshim.pytorch import arguments, first_use, internals, operands, quirks
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 from mpsshim.pytorch.subclasses import without_subclasses
 from mpsshim.recording import float64_work
@@ -26,19 +26,18 @@ _STRIDED = torch.strided
 
 
 def install(edits: Edits) -> None:
-    edits.wrap(Tensor, "to", _to)
-    for name in ("coo", *_COMPRESSED, "compressed"):
-        edits.wrap(torch, f"sparse_{name}_tensor", functools.partial(_construct, name == "coo"))
-    for name in ("nested_tensor", "as_nested_tensor"):
+    for name in ("nested_tensor", "as_nested_tensor"):  # `first_use` does not watch these two
         edits.wrap(torch.nested, name, _nest)
-    for name in ("zeros", "empty", "zeros_like", "empty_like"):
-        edits.wrap(torch, name, _with_layout)
-    for name in ("tensor", "as_tensor", "asarray"):
-        edits.wrap(torch, name, _of_data)
-    edits.wrap(Tensor, "to_sparse", _to_sparse)
+    later = first_use.deferred(edits)
+    later.wrap(Tensor, "to", _to)
+    for name in ("coo", *_COMPRESSED, "compressed"):
+        later.wrap(torch, f"sparse_{name}_tensor", functools.partial(_construct, name == "coo"))
+    for name in ("zeros", "empty", "zeros_like", "empty_like", "tensor", "as_tensor", "asarray"):
+        later.wrap(torch, name, _make)
+    later.wrap(Tensor, "to_sparse", _to_sparse)
     for name in _COMPRESSED:
-        edits.wrap(Tensor, f"to_sparse_{name}", _compress)
-    edits.wrap(torch.sparse, "spdiags", _diagonals)
+        later.wrap(Tensor, f"to_sparse_{name}", _compress)
+    later.wrap(torch.sparse, "spdiags", _diagonals)
 
 
 def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,13 +50,14 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _construct(is_coo: bool, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """The tensor goes where its values are. torch would read a hosted operand's device in C++."""
+    """Build a sparse tensor where its values say that they are, which C++ would not see."""
     position = 1 if is_coo else 2
     values = args[position] if len(args) > position else kwargs.get("values")
     if not _is_for_mps((values,), {"device": kwargs.get("device")}):
         return function(*args, **kwargs)
     if is_coo and quirks.mps_has_coo() and not _is_double(values):
-        return function(*_on_device(args), **_on_device(kwargs))
+        args, kwargs = operands.map_tensors(_on_device, (args, kwargs))
+        return function(*args, **kwargs)
     if checkpoints.values_are_unread():
         raise RuntimeError(
             "mpsshim: a sparse tensor in torch's old file format cannot be loaded straight onto "
@@ -67,35 +67,32 @@ def _construct(is_coo: bool, function: Function, /, *args: Any, **kwargs: Any) -
 
 
 def _is_double(values: Any) -> bool:
-    """They may be a tensor, or an array, as scipy's are."""
+    """Whether a tensor, or an array such as scipy's, is float64 or complex128."""
     dtype = getattr(values, "dtype", None)
     return dtype in DOUBLES or getattr(dtype, "char", None) in ("d", "D")
 
 
-def _on_device(value: Any) -> Any:
-    def upload(t: Tensor) -> Tensor:
-        with without_subclasses():
-            return transfers.upload(t)
-
-    if isinstance(value, dict):
-        return {name: upload(t) if is_hosted(t) else t for name, t in value.items()}
-    return tuple(upload(t) if is_hosted(t) else t for t in value)
+def _on_device(t: Tensor) -> Tensor:
+    if not is_hosted(t):
+        return t
+    with without_subclasses():
+        return transfers.upload(t)
 
 
-def _of_data(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if "device" not in kwargs or not _needs_hosting(args[0] if args else None, kwargs):
-        return function(*args, **kwargs)
-    return _made_on_cpu(function, args, {**kwargs, "device": CPU})
-
-
-def _needs_hosting(source: object, kwargs: Kwargs) -> bool:
-    """Whether a call asks MPS for a tensor with the layout of `source`, which it cannot hold."""
-    return (
-        isinstance(source, Tensor)
-        and not has_torch_function_unary(source)
-        and not layouts.mps_can_hold(source)
-        and operands.names_mps(kwargs.get("device"))
-    )
+def _make(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Host a new tensor whose layout MPS lacks: one that is named, or else the first operand's."""
+    if (layout := kwargs.get("layout")) is not None:
+        needs_hosting = not layouts.mps_has(layout) and _is_for_mps(args, kwargs)
+    else:
+        source = args[0] if args and "device" in kwargs else None
+        needs_hosting = (
+            isinstance(source, Tensor)
+            and not (has_torch_function_unary(source) or layouts.mps_can_hold(source))
+            and operands.names_mps(kwargs["device"])
+        )
+    if needs_hosting:
+        return _made_on_cpu(function, args, {**kwargs, "device": CPU})
+    return function(*args, **kwargs)
 
 
 def _nest(function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,14 +100,6 @@ def _nest(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if named.get("layout") is torch.jagged or not _is_for_mps(args[:1], named):
         return function(*args, **kwargs)
     return _made_on_cpu(function, args[:1], {**named, "device": CPU})
-
-
-def _with_layout(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if "layout" not in kwargs or kwargs["layout"] is None:
-        return _of_data(function, *args, **kwargs)
-    if layouts.mps_has(kwargs["layout"]) or not _is_for_mps(args, kwargs):
-        return function(*args, **kwargs)
-    return _made_on_cpu(function, args, {**kwargs, "device": CPU})
 
 
 def _to_sparse(function: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -126,14 +115,17 @@ def _compress(function: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> An
 
 
 def _diagonals(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Only the CPU has a kernel for it."""
+    """Run `spdiags` on the CPU, which alone has a kernel for it."""
     if not any(t.is_mps for t in operands.tensors((args, kwargs))):
         return function(*args, **kwargs)
     return _made_on_cpu(function, args, kwargs)
 
 
 def _is_for_mps(args: Args, kwargs: Kwargs) -> bool:
-    """A default device needs no look: torch makes the call again with that `device`."""
+    """Whether a call names MPS, or has an operand there.
+
+    A default device needs no look: torch makes the call again with that `device`.
+    """
     if (device := kwargs.get("device")) is not None:
         return operands.names_mps(device)
     found = list(operands.tensors((args, kwargs)))
