@@ -16,9 +16,9 @@ def table(header, rows):
 
 def workarounds(rows):
     def cells(row):
-        names = dict.fromkeys(
-            n.rpartition(".")[2].strip("_") for n in f"{row.ops} {row.functions}".split()
-        )
+        ops = [op.partition(".")[0] for op in row.ops.split()]
+        functions = [path.rpartition(".")[2] for path in row.functions.split()]
+        names = dict.fromkeys(name.strip("_") for name in (*ops, *functions))
         releases = f"`{row.torch}`" if row.torch else "all"
         macos = [
             f"{word} {version[0]}.{version[1]}"
@@ -26,8 +26,8 @@ def workarounds(rows):
             if version
         ]
         macos += ["any with torch 2.4"] if row.about_strides and row.macos_below else []
-        fault = f"[{row.fault}]({row.link})" if row.link else row.fault
-        where = "device" if row.remedy or row in kernel_bugs.copies.ROWS else "CPU"
+        fault = f"[{row.fault}]({row.link})"
+        where = "device" if row.remedy or row.hook else "CPU"
         return fault, ", ".join(f"`{n}`" for n in names), releases, ", ".join(macos) or "all", where
 
     return table(("Fault", "Ops", "torch", "macOS", "Runs on"), map(cells, rows))

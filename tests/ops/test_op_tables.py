@@ -66,10 +66,11 @@ def test_the_tables_of_workarounds_were_found():
     assert {"sort ignores strides", "integer convolution"} <= {row.fault for row in ROWS}
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.fault)
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_each_name_in_a_workaround_reaches_something(row):
-    assert row.ops or row.functions
-    assert not [op for op in expected_here(row.ops.split()) if not workarounds.overloads_of(op)]
+    for op in expected_here(row.ops.split()):
+        overloads = workarounds.overloads_of(op)
+        assert overloads and all(map(internals.is_op, overloads)), op
     for path in row.functions.split():
         assert callable(pkgutil.resolve_name(f"torch.{path}"))
 

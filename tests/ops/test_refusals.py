@@ -6,7 +6,6 @@ from helpers import REFUSED, TORCH, counting, mps, recorded, same
 
 import mpsshim
 from mpsshim.ops import refusals
-from mpsshim.ops.workarounds import Workaround
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import kernels
 
@@ -21,7 +20,7 @@ def plant():
             return fault(native, *args, **kwargs)
 
         kernels.intercept(edits, f"aten::{name}", kernel, rank=-1)
-        refusals.install(edits, [Workaround("planted", ops=name.partition(".")[0])])
+        refusals.intercept(edits, f"aten::{name}")
 
     yield install
     edits.undo()

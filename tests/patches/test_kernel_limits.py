@@ -4,11 +4,10 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TORCH, counting, fails_without_patch, has_torchscript, recorded, same
+from helpers import TORCH, counting, fails_without_patch, has_torchscript, recorded, run, same
 
 import mpsshim
 from mpsshim import simulator
-from mpsshim.patches import kernel_limits
 from mpsshim.pytorch import kernels
 
 CONVOLUTIONS = {
@@ -100,9 +99,34 @@ def test_derivatives_through_linear_and_max_pool(derivative):
     assert not kernels.is_ours("aten::linear")
 
 
-def test_every_row_links_its_evidence():
-    prefix = "https://github.com/pytorch/pytorch/"
-    assert not [row.fault for row in kernel_limits.ROWS if not row.link.startswith(prefix)]
+def test_an_earlier_second_derivative_leaves_a_first_one_to_the_same_kernels():
+    pool, x = torch.nn.MaxPool2d(2), torch.randn(1, 4, 4, device="mps")
+
+    def ops_of_a_pass():
+        with torch.profiler.profile() as profile:
+            gradient = with_gradients(pool, x, "mps")[1]
+        return gradient, {event.name for event in profile.events()}
+
+    expected, ops = ops_of_a_pass()
+    mpsshim.enable("kernel_limits")
+    second_order(pool, x)
+    actual, ops_afterwards = ops_of_a_pass()
+    assert actual.equal(expected) and ops_afterwards == ops
+    with mpsshim.disabled(), fails_without_patch(RuntimeError, "max_pool2d"):
+        second_order(pool, x)
+
+
+@pytest.mark.slow
+def test_mps_is_first_used_inside_a_forward_mode_level():
+    code = """
+        import mpsshim, torch
+        from mpsshim.pytorch import kernels
+        def pool(x):
+            return torch.nn.functional.max_pool2d(x.to("mps"), 2)
+        x = torch.arange(4.0).view(1, 2, 2)
+        print(torch.func.jvp(pool, (x,), (2 * x,))[1].item(), kernels.is_ours("aten::linear"))
+    """
+    assert run(code).stdout.split() == ["6.0", "False"]
 
 
 def with_gradients(function, x, device):
@@ -198,7 +222,7 @@ def test_lstm_with_projections(form):
     on_cpu, x = torch.nn.LSTM(3, 4, num_layers=2, **options), torch.randn(5, 2, 3)
     on_mps = copy.deepcopy(on_cpu).to("mps")
 
-    def run(model, device):
+    def results(model, device):
         given = leaf = x.to(device, copy=True).requires_grad_()
         if form == "packed":
             given = torch.nn.utils.rnn.pack_padded_sequence(leaf, [3, 5], enforce_sorted=False)
@@ -209,7 +233,7 @@ def test_lstm_with_projections(form):
 
     if form != "packed":
         with fails_without_patch(match="LSTM with projections"):
-            run(on_mps, "mps")
+            results(on_mps, "mps")
     mpsshim.enable("kernel_limits")
-    same(run(on_mps, "mps"), run(on_cpu, "cpu"))
+    same(results(on_mps, "mps"), results(on_cpu, "cpu"))
     assert [event.kind for event in recorded()] == ["workaround"] * (form != "packed")

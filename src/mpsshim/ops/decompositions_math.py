@@ -14,7 +14,7 @@ _LARGEST_LOG = 87  # of a float32 whose reciprocal is a normal number too
 
 
 def log_ndtr(x: Tensor) -> Tensor:
-    """Both branches use `erfcx`, because Metal's `erfc` is `1 - erf` and has no tail."""
+    """The log of the normal CDF, from `erfcx`: Metal's `erfc` is `1 - erf` and has no tail."""
     (x,) = _as_float32(x)
     t = x * math.sqrt(0.5)
     scaled_tail, square = torch.special.erfcx(t.abs()) / 2, t * t
@@ -66,7 +66,7 @@ def _as_float32(*inputs: Tensor) -> list[Tensor]:
 
 
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Works on the bits: `log2` rounds, and Metal's arithmetic flushes subnormal numbers to zero."""
+    """Mantissa and exponent, from the bits: `log2` rounds, and Metal flushes subnormals to zero."""
     if not x.is_floating_point():
         raise TypeError
     bits = x.float().view(torch.int32)
@@ -81,7 +81,7 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def logspace(start: float, end: float, steps: int, base: float = 10.0) -> Tensor:
-    """The exponents are the CPU's, each counted from the nearer end."""
+    """Powers of `base`, with each exponent counted from the nearer end, as on the CPU."""
     if steps < 0 or base <= 0 or not math.isfinite(start + end + base):
         raise ValueError
     if max(abs(start), abs(end)) * abs(math.log(base)) > _LARGEST_LOG:
@@ -103,7 +103,7 @@ def logspace(start: float, end: float, steps: int, base: float = 10.0) -> Tensor
 
 
 def matrix_exp(a: Tensor) -> Tensor:
-    """Scaling and squaring. It waits once, for the number of squarings, as CUDA's kernel does."""
+    """The exponential, by scaling and squaring. It waits once, for their number, as CUDA's does."""
     if a.dtype not in (torch.float32, torch.complex64) or a.dim() < 2 or a.size(-1) != a.size(-2):
         raise ValueError
     if a.size(-1) <= 1 or not a.numel():
@@ -147,7 +147,7 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
 def ormqr(
     a: Tensor, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False
 ) -> Tensor:
-    """Applies the reflectors together, as LAPACK's blocked form does: Q is I - V T V^T."""
+    """Multiply by Q, which is I - V T V^T, as in LAPACK's blocked form."""
     m, k = other.size(-2 if left else -1), tau.size(-1)
     is_batched_alike = a.shape[:-2] == tau.shape[:-1] == other.shape[:-2]
     if not is_batched_alike or a.size(-2) != m or k != min(a.shape[-2:]):

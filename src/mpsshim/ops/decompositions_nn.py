@@ -35,7 +35,7 @@ def multi_margin_loss(
     weight: Tensor | None = None,
     reduction: int = _MEAN,
 ) -> Tensor:
-    """torch's own decomposition gives a gradient to a class that is exactly on the margin."""
+    """The loss, with no gradient for a class exactly on the margin, unlike torch's decomposition."""
     if x.dim() > 2 or target.dim() > 1 or not (x.numel() and x.is_floating_point()):
         raise ValueError
     scores, labels = torch.atleast_2d(x), target.reshape(-1, 1)
@@ -55,7 +55,7 @@ def multi_margin_loss(
 
 
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """torch's own decomposition is wrong for a sample with no target, or with no end mark."""
+    """The loss and the targets' mask. torch's decomposition is wrong with no target or end mark."""
     violations, _, is_target = _violations(x, target)
     losses = violations.sum((1, 2)) / violations.size(2)
     if reduction == _NO_REDUCTION:
@@ -92,7 +92,7 @@ def _violations(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def antialiased_backward(forward_name: str) -> Callable[..., Tensor]:
-    """Resizing multiplies each side by a matrix, which the forward op gives for the identity."""
+    """The backward of a resize, from the matrices that its forward op gives for the identity."""
 
     def backward(
         grad: Tensor,

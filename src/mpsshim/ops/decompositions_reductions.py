@@ -83,7 +83,7 @@ def segment_reduce(
     unsafe: bool = False,
     initial: float | None = None,
 ) -> Tensor:
-    """It waits once to check `lengths`, as CUDA's kernel does, unless it is `unsafe`."""
+    """Reduce each segment. Unless `unsafe`, it waits once to check `lengths`, as CUDA's does."""
     if indices is not None:
         raise ValueError
     segments = _Segments(data, lengths, offsets, axis)

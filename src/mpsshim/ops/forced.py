@@ -10,6 +10,7 @@ import torch
 from mpsshim.base import settings
 from mpsshim.base.stderr import nearest, warn
 from mpsshim.ops import contiguous, cpu_fallback, cpu_forms
+from mpsshim.patching import pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
@@ -98,7 +99,7 @@ def _register_under_the_remedy(
         return impl(library, op_name, fn, dispatch_key, **options)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if name not in _handlers:  # the patch has been turned off
+        if pause.is_on or name not in _handlers:  # or the patch has been turned off
             return fn(*args, **kwargs)
         keys = args[: int(options.get("with_keyset", False))]
         native = functools.partial(fn, *keys)

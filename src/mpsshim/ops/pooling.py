@@ -53,7 +53,7 @@ def adaptive_max_3d(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
 def fractional_max(
     x: Tensor, kernel: Sequence[int], sizes: Sequence[int], samples: Tensor, *, dims: int
 ) -> tuple[Tensor, Tensor]:
-    """The starts of the windows are computed in float32, step for step as in the CPU's kernel."""
+    """Pool over random windows, whose starts are computed in float32, as in the CPU's kernel."""
     planes = x.shape[:-dims] if x.dim() == dims + 2 else (1, x.size(0))
     if x.dim() - dims not in (1, 2) or samples.shape != (*planes, dims):
         raise ValueError

@@ -5,47 +5,39 @@ error is raised.
 """
 
 import functools
-import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpsshim.base.exceptions import StrictError
-from mpsshim.ops import contiguous, cpu_fallback, workarounds
-from mpsshim.ops.workarounds import Workaround
+from mpsshim.ops import contiguous, cpu_fallback
+from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import errors, internals, kernels, operands, quirks
-from mpsshim.pytorch.internals import Key, OpOverload
+from mpsshim.pytorch import errors, first_use, internals, kernels, operands, quirks
+from mpsshim.pytorch.internals import Key
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import events
 
-_REFUSALS = (RuntimeError, TypeError)
+Saved = Sequence[tuple[Tensor, Tensor]]  # tensors, each with the values that it had before a call
+
+ERRORS = (RuntimeError, TypeError)
 _WHY = "MPS refused it"
 # Their kernels wait for the GPU, to check a status or the pivots.
 _WAITING = {"aten::cholesky", "aten::cholesky_inverse", "aten::linalg_lu", "aten::lu_unpack"}
 
 
-def install(edits: Edits, rows: Iterable[Workaround]) -> None:
-    """Repair the refusals of each row's ops and functions. Rows here have no `when` or `remedy`.
-
-    `ops` get a kernel, which covers backward and every dtype. `functions` are those too hot for a
-    kernel: they get a wrapper, which leaves floating-point calls alone.
-    """
-    internals.optional(edits, "Python kernels")
-    for row in rows:
-        if not (edits.forced or row.is_needed()):
-            continue
-        for name in workarounds.overloads_of(row.ops) if internals.has("Python kernels") else ():
-            if name.partition(".")[0] in _WAITING and _can_select(name):
-                _intercept_without_gil(edits, name)
-            else:
-                kernels.intercept(edits, name, functools.partial(_kernel, edits.name))
-        for path in row.functions.split():
-            owner, _, name = f"torch.{path}".rpartition(".")
-            edits.wrap(pkgutil.resolve_name(owner), name, _wrapper(edits.name, name.endswith("_")))
+def intercept(edits: Edits, name: str) -> None:
+    """Repair the refusals of an overload, in backward too and for every dtype."""
+    # On older releases `kernels.intercept` itself stands on `BackendSelect`.
+    can_select = quirks.overridden_kernels_can_be_called() and not kernels.is_missing(name)
+    if can_select and name.partition(".")[0] in _WAITING:
+        first_use.watch(edits)  # the CPU's calls pass through that key too
+        edits.when(facts.MPS_IS_USED, functools.partial(_intercept_without_gil, name))
+    else:
+        kernels.intercept(edits, name, functools.partial(call, edits.name))
 
 
 def is_on_mps(args: Args, kwargs: Kwargs) -> bool:
@@ -57,54 +49,33 @@ def is_on_mps(args: Args, kwargs: Kwargs) -> bool:
     )
 
 
-def _kernel(
-    patch: str, op: OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any
+def call(
+    patch: str, function: Function, native: kernels.Native, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Make a call through `native`, and repair it if it is refused."""
     if native is None:
-        return cpu_fallback.on_cpu(op, args, kwargs, patch, "no MPS kernel")
-    return _call(patch, op, native, args, kwargs)
-
-
-def _wrapper(patch: str, in_place: bool) -> Function:
-    def repairing(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if (in_place or "out" in kwargs) and not _is_floating_point(args, kwargs):
-            return _call(patch, function, function, args, kwargs)
-        try:
-            return function(*args, **kwargs)
-        except _REFUSALS as error:
-            if _is_floating_point(args, kwargs) or not _is_repairable(error, args, kwargs):
-                raise
-        return _repair(patch, function, function, args, kwargs, restore=lambda: None)
-
-    return repairing
-
-
-def _call(patch: str, function: Function, native: Function, args: Args, kwargs: Kwargs) -> Any:
-    restore = _save_overwritten_inputs(function, args, kwargs)
+        return cpu_fallback.on_cpu(function, args, kwargs, patch, "no MPS kernel")
+    saved = _save_overwritten_inputs(function, args, kwargs)
     try:
         return native(*args, **kwargs)
-    except _REFUSALS as error:
+    except ERRORS as error:
         if not _is_repairable(error, args, kwargs):
             raise
-    return _repair(patch, function, native, args, kwargs, restore)
+    return repair(patch, function, native, args, kwargs, saved)
 
 
-def _repair(
-    patch: str,
-    function: Function,
-    native: Function,
-    args: Args,
-    kwargs: Kwargs,
-    restore: Callable[[], None],
+def repair(
+    patch: str, function: Function, native: Function, args: Args, kwargs: Kwargs, saved: Saved = ()
 ) -> Any:
-    restore()
-    if not all(map(contiguous.is_plain, operands.tensors((args, kwargs)))):
+    """Make a refused call again, on contiguous copies and failing that on the CPU."""
+    _restore(saved)
+    if not contiguous.are_plain(args, kwargs):
         try:
             result = contiguous.on_fresh_operands(function, args, kwargs, native)
-        except _REFUSALS as error:
+        except ERRORS as error:
             if not _is_repairable(error, args, kwargs):
                 raise
-            restore()
+            _restore(saved)
         else:
             what = f"{operands.name_of(function)} ran on contiguous copies ({_WHY})"
             events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
@@ -117,36 +88,35 @@ def _is_repairable(error: Exception, args: Args, kwargs: Kwargs) -> bool:
     return not is_final and is_on_mps(args, kwargs)
 
 
-def _is_floating_point(args: Args, kwargs: Kwargs) -> bool:
+def is_repairable_function(error: Exception, args: Args, kwargs: Kwargs) -> bool:
+    """Whether to repair a wrapped function's call. None is known to refuse floating point."""
+    return not is_floating_point(args, kwargs) and _is_repairable(error, args, kwargs)
+
+
+def is_floating_point(args: Args, kwargs: Kwargs) -> bool:
     """Whether the call computes in a floating-point dtype, going by its first operand."""
     first = next(operands.tensors((args, kwargs)), None)
     with internals.without_torch_function():
         return first is None or (first.is_floating_point() and kwargs.get("dtype") is None)
 
 
-def _save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> Callable[[], None]:
-    """Returns what undoes a failed attempt, which may have written over its own inputs."""
-    saved: list[tuple[Tensor, Tensor]] = []
-    if targets := operands.targets(function, args, kwargs):
-        inputs = list(operands.tensors((args, kwargs)))
-        for out in operands.outputs(function, args, kwargs):  # once each: it may be an input too
-            del inputs[next(index for index, t in enumerate(inputs) if t is out)]
-        at_risk = (t for t in targets if any(operands.share_memory(t, i) for i in inputs))
-        saved = [(t.data, t.data.clone()) for t in at_risk if t.is_mps]
-
-    def restore() -> None:
-        for target, values in saved:
-            target.copy_(values)
-
-    return restore
+def _save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> Saved:
+    """Copy the inputs that a failed attempt may write over."""
+    if not (targets := operands.targets(function, args, kwargs)):
+        return ()
+    inputs = list(operands.tensors((args, kwargs)))
+    for out in operands.outputs(function, args, kwargs):  # once each: it may be an input too
+        del inputs[next(index for index, t in enumerate(inputs) if t is out)]
+    at_risk = (t for t in targets if any(operands.share_memory(t, i) for i in inputs))
+    return [(t.data, t.data.clone()) for t in at_risk if t.is_mps]
 
 
-def _can_select(name: str) -> bool:
-    """Whether `BackendSelect` is free: on older releases `kernels.intercept` itself uses it."""
-    return quirks.overridden_kernels_can_be_called() and not kernels.is_missing(name)
+def _restore(saved: Saved) -> None:
+    for target, values in saved:
+        target.copy_(values)
 
 
-def _intercept_without_gil(edits: Edits, name: str) -> None:
+def _intercept_without_gil(name: str, edits: Edits) -> None:
     """Intercept above the MPS kernel, so that it is reached by a redispatch, which frees the GIL.
 
     A kernel under one of ours keeps the GIL. If it waits for the GPU it can deadlock, because from
@@ -156,9 +126,9 @@ def _intercept_without_gil(edits: Edits, name: str) -> None:
     def select(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         op, below = kernels.resolve(name), keys.remove(Key.BackendSelect)
         native = functools.partial(op.redispatch, below)
-        if below.highestPriorityTypeId() != Key.MPS:
+        if pause.is_on or below.highestPriorityTypeId() != Key.MPS:
             return native(*args, **kwargs)
-        return _call(edits.name, op, native, args, kwargs)
+        return call(edits.name, op, native, *args, **kwargs)
 
     library = internals.new_library("IMPL", "aten", "")
     edits.on_undo(library.reset)

@@ -1,204 +1,234 @@
 """Work around faulty kernels. A row gives the op, the condition, the versions and the remedy."""
 
-import collections
 import dataclasses
 import functools
 import pkgutil
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import has_torch_function
 
 from mpsshim.base import versions
-from mpsshim.ops import cpu_fallback
+from mpsshim.ops import cpu_fallback, refusals
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, kernels, operands, private_calls
+from mpsshim.pytorch import first_use, internals, kernels, operands
 from mpsshim.pytorch.internals import Key, OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
+from mpsshim.pytorch.private_calls import jit_trace, untraced
 from mpsshim.recording import events
+
+Version = tuple[int, int]  # major, minor
 
 
 @dataclasses.dataclass
 class Call:
     """One call of an op or function. `native` is what would have run."""
 
+    name: str  # of the op, as `aten::linear`, for a function too
     function: Any
     native: Any
     args: Args
     kwargs: Kwargs
 
+    @property
+    def op(self) -> OpOverload:
+        """The overload that is called or, for a function, the default one of its name."""
+        is_op = isinstance(self.function, OpOverload)
+        return self.function if is_op else kernels.resolve(self.name)
+
     @functools.cached_property
     def named(self) -> Kwargs:
-        """An op's arguments by name."""
-        return operands.bind(self.function, self.args, self.kwargs)
+        """The arguments by their names in the op's schema."""
+        return operands.bind(self.op, self.args, self.kwargs)
 
-    def deliver(self, result: Any) -> Any:
-        """Return a result as the op would, in its `out=` tensor if it has one."""
+    def deliver(self, results: Any) -> Any:
+        """Return results as the op would: in place, in its `out=` tensors, or as they are."""
         outputs = operands.outputs(self.function, self.args, self.kwargs)
-        return operands.write(outputs[0], result) if outputs else result
+        if not (targets := self.args[:1] if self.name.endswith("_") else outputs):
+            return results
+        written = tuple(map(operands.write, targets, operands.tensors(results)))
+        return written if len(written) > 1 else written[0]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Workaround:
-    """One known fault, and what to do about it.
+    """One known fault, and what to do about it. CONTRIBUTING.md says how to choose its form."""
 
-    `ops` are intercepted in the dispatcher. `functions` (paths under `torch`) are wrapped in Python,
-    which is cheaper but misses backward. With no `when`, an op always gets the remedy. With no
-    `remedy`, the call runs on the CPU.
-    A function that is called all the time gets a `screen`: a very cheap test that takes the
-    function's own arguments. Only if that passes, and the operands are on MPS, is `when` asked; the
-    `Call` then names the op of the function's name. Rows with one screen share one wrapper.
-    """
-
+    name: str  # the fault's name in the simulator; several are separated by spaces
     fault: str
-    link: str = ""
-    ops: str = ""
-    functions: str = ""
-    when: Callable[[Call], bool] | None = None
-    remedy: Callable[[Call], Any] | None = None
+    link: str
+    ops: str = ""  # intercepted in the dispatcher
+    functions: str = ""  # paths under `torch`, wrapped in Python: cheaper, but backward is missed
+    precheck: Callable[..., bool] | None = None  # a very cheap test of a function's own arguments
+    when: Callable[[Call], bool] | None = None  # asked after the precheck; by default, always
+    remedy: Callable[[Call], Any] | None = None  # by default, the call runs on the CPU
+    retried: bool = False  # instead of those three: make the call, and repair a refusal
+    hook: Callable[[Edits], None] | None = None  # or: join the wrappers of `to` and `copy_`
     torch: str = ""
-    macos_from: tuple[int, int] | None = None
-    macos_below: tuple[int, int] | None = None
-    screen: Callable[..., bool] | None = None
+    macos_from: Version | None = None
+    macos_below: Version | None = None
+    above_autograd: bool = False  # for a composite op that has a kernel of its own on MPS
     records_itself: bool = False  # its remedy may turn out to have nothing to repair
     about_strides: bool = False  # torch 2.4 then acts as on macOS 14: it has no strided path
 
-    def is_needed(self) -> bool:
-        """Whether this machine has the fault."""
-        return self._is_needed(versions.torch_is, lambda v: versions.macos_at_least(*v))
+    def __post_init__(self) -> None:
+        """Refuse a row of which some part could never act."""
+        forms = (self.precheck or self.when or self.remedy, self.retried, self.hook)
+        mistakes = {
+            "names neither ops nor functions": not (self.ops or self.functions),
+            "must be only one of avoided, retried and hooked": sum(map(bool, forms)) > 1,
+            "has ops, which neither a precheck nor a hook serves": self.ops
+            and (self.precheck or self.hook),
+            "has functions, which need a precheck or a `when`": self.functions
+            and not (self.precheck or self.when or self.retried or self.hook),
+        }
+        if mistake := next(filter(mistakes.get, mistakes), None):
+            raise ValueError(f"the row {self.name} {mistake}")
 
-    def is_needed_on(self, torch: tuple[int, int], macos: tuple[int, int]) -> bool:
-        """Whether a Mac with these releases, each as (major, minor), has the fault."""
-        torch_is = functools.partial(versions.matches, f"{torch[0]}.{torch[1]}.0")
-        return self._is_needed(torch_is, lambda version: macos >= version)
+    def is_needed(self, machine: tuple[Version, Version] | None = None) -> bool:
+        """Whether this machine has the fault, or a Mac with these releases of torch and macOS."""
+        release = "{}.{}.0".format(*machine[0]) if machine else versions.version_of("torch")
 
-    def _is_needed(
-        self, torch_is: Callable[[str], bool], macos_at_least: Callable[[tuple[int, int]], bool]
-    ) -> bool:
-        def reaches(version: tuple[int, int]) -> bool:
-            is_capped = self.about_strides and version >= (15, 0) and torch_is("<2.5")
-            return not is_capped and macos_at_least(version)
+        def reaches(macos: Version) -> bool:
+            if self.about_strides and macos >= (15, 0) and versions.matches(release, "<2.5"):
+                return False
+            return machine[1] >= macos if machine else versions.macos_at_least(*macos)
 
         return (
-            torch_is(self.torch)
+            versions.matches(release, self.torch)
             and (self.macos_from is None or reaches(self.macos_from))
             and (self.macos_below is None or not reaches(self.macos_below))
         )
 
 
-class Screen(NamedTuple):
-    """The wrapper that the rows with one `screen` share on one function."""
-
-    op: str  # the dispatcher's name for the function
-    test: Function
-    wrapper: Function
-
-
-def install(edits: Edits, rows: Iterable[Workaround]) -> list[Screen]:
-    """Apply the rows that this machine needs or, if the patch is `on`, all of them."""
+def install(edits: Edits, rows: Iterable[Workaround]) -> list[Workaround]:
+    """Apply the rows that this machine needs or, if the patch is `on`, all; and return them."""
     internals.optional(edits, "Python kernels")
-    screened: dict[tuple[str, Function], list[Workaround]] = collections.defaultdict(list)
-    for row in rows:
-        if not (edits.forced or row.is_needed()):
-            continue
-        for name in overloads_of(row.ops) if internals.has("Python kernels") else ():
-            kernels.intercept(edits, name, functools.partial(_kernel, row, edits.name), rank=1)
-        for path in row.functions.split():
-            if row.screen:
-                screened[path, row.screen].append(row)
-            else:
-                _wrap(edits, path, functools.partial(_check_before_call, row, edits.name))
-    screens = []
-    for (path, test), sharing in screened.items() if internals.has("Python kernels") else ():
-        op = f"aten::{path.rpartition('.')[2].strip('_')}"
-        screens.append(Screen(op, test, _screening(test, sharing, edits.name, kernels.resolve(op))))
-        _wrap(edits, path, screens[-1].wrapper)
-    return screens
+    needed = [row for row in rows if edits.forced or row.is_needed()]
+    for row in needed:
+        if row.ops and internals.has("Python kernels"):
+            _intercept(edits, row)
+        if row.hook:
+            internals.optional(edits, "conversions", row.hook)
+        else:
+            for path in row.functions.split():
+                _guard_of(path).serve(edits, row)
+    return needed
 
 
 def overloads_of(ops: str) -> list[str]:
-    """The overloads to intercept: those with a CPU kernel or, if an op has none, its composite ones."""
+    """The overloads to intercept: one that is named, those with a CPU kernel, or the composites."""
     found = []
     for op in ops.split():
-        names = kernels.overloads(f"aten::{op}")
+        names = [f"aten::{op}"] if "." in op else kernels.overloads(f"aten::{op}")
         own = [n for n in names if kernels.has_kernel(n, Key.CPU)]
         found += own or [n for n in names if not n.endswith(".out")]
     return found
 
 
-def _wrap(edits: Edits, path: str, wrapper: Function) -> None:
-    owner, _, name = f"torch.{path}".rpartition(".")
-    edits.wrap(pkgutil.resolve_name(owner), name, wrapper)
+def _intercept(edits: Edits, row: Workaround) -> None:
+    def kernel(op: OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(operands.name_of(op), op, native, args, kwargs)
+        if row.when is None or row.when(call):
+            return _remedy(row, edits.name, call)
+        if native is None:
+            return cpu_fallback.on_cpu(op, args, kwargs, edits.name, "no MPS kernel")
+        return native(*args, **kwargs)
+
+    if not (names := overloads_of(row.ops)):
+        edits.lose(row.fault, f"this torch has no op {row.ops}")
+    for name in names:
+        if row.retried:
+            refusals.intercept(edits, name)
+        else:
+            kernels.intercept(edits, name, kernel, rank=1, above_autograd=row.above_autograd)
 
 
-def _screening(screen: Function, rows: list[Workaround], patch: str, op: OpOverload) -> Function:
-    """A wrapper that asks `screen` before it asks the rows, and the last of those first.
+class Guard:
+    """The one wrapper on a function, for the rows of every patch. Later rows are asked first."""
 
-    A call that `__torch_function__` will take is seen again when that handler makes it.
-    """
-    jit_trace = private_calls.jit_trace
+    def __init__(self, path: str) -> None:
+        self.path, self.op = path, f"aten::{path.rpartition('.')[2].strip('_')}"
+        self.use({})
 
-    def wrapper(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if has_torch_function((*args, *kwargs.values()) if kwargs else args):
-            return function(*args, **kwargs)
+    def use(self, rows: dict[Workaround, str]) -> None:
+        """Take these rows, each with the name of its patch, in place of the earlier ones."""
+        self.rows = rows
+        self.prechecks = tuple(dict.fromkeys(row.precheck for row in rows if row.precheck))
+        is_in_place = self.path.endswith("_") and not self.path.endswith("__")
+        self.always_asks = is_in_place or any(row.when and not row.precheck for row in rows)
+        self.retrier = next((patch for row, patch in rows.items() if row.retried), None)
+
+    def serve(self, edits: Edits, row: Workaround) -> None:
+        """Add a row until `edits` are undone. The function is wrapped while there are rows."""
+        if not self.rows:
+            owner, _, name = f"torch.{self.path}".rpartition(".")
+            self._edits = Edits(edits.name, late=edits.late, rank=edits.rank)
+            first_use.deferred(self._edits).wrap(pkgutil.resolve_name(owner), name, self.call)
+        self.use({**self.rows, row: edits.name})
+        edits.on_undo(functools.partial(self._withdraw, row))
+
+    def _withdraw(self, row: Workaround) -> None:
+        self.use({other: patch for other, patch in self.rows.items() if other is not row})
+        if not self.rows:
+            self._edits.undo()
+
+    def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call. An ordinary one enters nothing of ours but this and the prechecks.
+
+        One that `__torch_function__` will take is not prechecked until that handler makes it.
+        """
+        passed: tuple[Function, ...] = ()
+        broken = None
+        if self.prechecks and not has_torch_function((*args, *kwargs.values()) if kwargs else args):
+            is_simple = not kwargs and not jit_trace()  # `**` copies even an empty dict
+            for test in self.prechecks:
+                try:
+                    if test(*args) if is_simple else untraced(test, *args, **kwargs):
+                        passed += (test,)
+                except TypeError:  # a signature that it does not know, or that torch will refuse
+                    pass
+                except Exception:
+                    broken = test
+        if passed or self.always_asks or "out" in kwargs:  # a retry must save what is written
+            passed = passed if passed and _are_dense_on_mps(args, kwargs) else ()
+            rows = [r for r in self.rows if (r.precheck in passed if r.precheck else r.when)]
+            return self._ask(rows, function, *args, **kwargs)
         try:
-            is_suspect = (
-                private_calls.untraced(screen, *args, **kwargs)
-                if jit_trace()
-                else screen(*args, **kwargs)
-            )
-        except Exception:  # torch will say what is wrong with the arguments
-            is_suspect = False
-        if is_suspect and _are_dense_on_mps(args, kwargs):
-            return ask(rows, function, *args, **kwargs)
+            result = function(*args, **kwargs) if kwargs else function(*args)
+        except refusals.ERRORS as error:
+            if not self.retrier or not refusals.is_repairable_function(error, args, kwargs):
+                raise
+        else:
+            if broken and result is not NotImplemented and _are_real_on_mps(args, kwargs):
+                broken(*args, **kwargs)  # torch took the arguments, so raise the precheck's error
+            return result
+        return refusals.repair(self.retrier, function, function, args, kwargs)
+
+    def _ask(self, rows: list[Workaround], function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Apply the last row whose `when` holds. Its remedy goes on through the earlier rows."""
+        call = Call(self.op, function, function, args, kwargs)
+        for index, row in reversed(list(enumerate(rows))):
+            if row.when is None or untraced(row.when, call):
+                call.native = functools.partial(self._ask, rows[:index], function)
+                return _remedy(row, self.rows[row], call)
+        if self.retrier and not refusals.is_floating_point(args, kwargs):
+            return refusals.call(self.retrier, function, function, *args, **kwargs)
         return function(*args, **kwargs)
 
-    def ask(left: list[Workaround], function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(op, function, args, kwargs)
-        for index in reversed(range(len(left))):
-            row, when = left[index], left[index].when
-            if when is None or (private_calls.untraced(when, call) if jit_trace() else when(call)):
-                if index:
-                    call.native = functools.partial(ask, left[:index], function)
-                return _remedy(row, patch, call)
-        return function(*args, **kwargs)
 
-    return wrapper
+_guard_of = functools.cache(Guard)
 
 
 def _are_dense_on_mps(args: Args, kwargs: Kwargs) -> bool:
-    for t in (*args, *kwargs.values()):
-        if isinstance(t, torch.Tensor) and (
-            not t.is_mps or t.layout is not torch.strided or t.is_nested
-        ):
-            return False
-    return True
+    found = operands.tensors((args, kwargs))
+    return all(t.is_mps and t.layout is torch.strided and not t.is_nested for t in found)
 
 
-def _kernel(
-    row: Workaround,
-    patch: str,
-    op: OpOverload,
-    native: kernels.Native,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    call = Call(op, native, args, kwargs)
-    if row.when is None or row.when(call):
-        return _remedy(row, patch, call)
-    if native is None:
-        return cpu_fallback.on_cpu(op, args, kwargs, patch, "no MPS kernel")
-    return native(*args, **kwargs)
-
-
-def _check_before_call(
-    row: Workaround, patch: str, function: Function, /, *args: Any, **kwargs: Any
-) -> Any:
-    call = Call(function, function, args, kwargs)
-    return _remedy(row, patch, call) if row.when and row.when(call) else function(*args, **kwargs)
+def _are_real_on_mps(args: Args, kwargs: Kwargs) -> bool:
+    return all(t.is_mps and operands.has_values(t) for t in operands.tensors((args, kwargs)))
 
 
 def _remedy(row: Workaround, patch: str, call: Call) -> Any:
@@ -206,6 +236,6 @@ def _remedy(row: Workaround, patch: str, call: Call) -> Any:
         return cpu_fallback.on_cpu(call.function, call.args, call.kwargs, patch, row.fault)
     result = row.remedy(call)
     if not row.records_itself:
-        what = f"{operands.name_of(call.function)} worked around ({row.fault})"
+        what = f"{call.name} worked around ({row.fault})"
         events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
     return result

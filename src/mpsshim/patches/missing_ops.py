@@ -5,9 +5,8 @@ by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
 """
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,9 +14,10 @@ import torch
 from mpsshim.base import versions
 from mpsshim.base.exceptions import StrictError
 from mpsshim.ops import cpu_fallback, decompositions, forced
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import errors, internals, kernels, operands, quirks
+from mpsshim.pytorch import errors, first_use, internals, kernels, operands, quirks
 from mpsshim.pytorch.internals import Key, OpOverload, schema_of
 from mpsshim.pytorch.kernels import Native
 from mpsshim.recording import events
@@ -57,16 +57,15 @@ def apply(edits: Edits) -> None:
     missing = set(on_cpu).difference(*(registered(key.name) for key in kernels.RUN_ON_MPS))
     missing.update(name for name in on_cpu if kernels.is_ours(name) and kernels.is_missing(name))
     missing.update(out for op, out in _MISSING_WITH_THEIR_OP.items() if op in missing)
-    others = _OtherPackages(edits)
     for name in sorted(missing):
         if name.startswith("aten::"):
             kernels.intercept(edits, name, _run)
-        else:
-            others.cover(name)
     for name, releases in _SENT_TO_THE_CPU.items():
         if versions.torch_is(releases):
             kernels.intercept(edits, f"aten::{name}", _run, above_autograd=True)
-    internals.optional(edits, "other packages' ops", others.watch)
+    first_use.watch(edits)
+    edits.when(facts.MPS_IS_USED, _cover_other_packages)
+    internals.optional(edits, "other packages' ops")
     forced.install(edits)
 
 
@@ -113,51 +112,45 @@ def _on_device(
 
 
 def _without_autocast() -> contextlib.AbstractContextManager[Any]:
-    """A kernel computes in its operands' dtype; autocast would halve a decomposition's products."""
+    """Turn autocast off, so that a decomposition computes in its operands' dtype, as a kernel does."""
     if quirks.autocast_supports_mps() and torch.is_autocast_enabled("mps"):
         return torch.autocast("mps", enabled=False)
     return contextlib.nullcontext()
 
 
-class _OtherPackages:
-    """Covers ops such as torchvision's, which are registered after torch is imported."""
+def _cover_other_packages(edits: Edits) -> None:
+    """Cover ops such as torchvision's: those that exist, and those that are registered later."""
+    covered: dict[str, Edits] = {}
 
-    def __init__(self, edits: Edits) -> None:
-        self._covered: dict[str, Edits] = {}
-        self._nested = functools.partial(edits.nested, "other_packages")
+    def cover(names: Iterable[str]) -> None:
+        for name in names:
+            is_new = name.partition("::")[0] not in _TORCHS_OWN and name not in covered
+            if is_new and kernels.has_kernel(name, Key.CPU) and kernels.is_missing(name):
+                covered[name] = edits.nested("other_packages")
+                kernels.intercept(covered[name], name, _run)
 
-    def watch(self, edits: Edits) -> None:
-        edits.wrap(*internals.OP_LOOKUP, self.looked_up)
-        edits.wrap(torch.library.Library, "impl", self.registered)
-
-    def cover(self, name: str) -> None:
-        if name.partition("::")[0] in _TORCHS_OWN or name in self._covered:
-            return
-        if kernels.has_kernel(name, Key.CPU) and kernels.is_missing(name):
-            self._covered[name] = self._nested()
-            kernels.intercept(self._covered[name], name, _run)
-
-    def looked_up(self, lookup: Callable[[Any, str], Any], namespace: Any, name: str, /) -> Any:
+    def looked_up(lookup: Function, namespace: Any, name: str, /) -> Any:
         """Cover all of a C++ extension's ops when one is looked up: its backward ops never are."""
-        packet = lookup(namespace, name)
+        packet, prefix = lookup(namespace, name), f"{namespace.name}::"
         if namespace.name not in _TORCHS_OWN:
-            prefix = f"{namespace.name}::"
-            for op in internals.ops_with_kernel("CPU"):
-                if op.startswith(prefix):
-                    self.cover(op)
+            cover(op for op in internals.ops_with_kernel("CPU") if op.startswith(prefix))
         return packet
 
-    def registered(
-        self, impl: Function, library: Any, /, op_name: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def registered(impl: Function, library: Any, /, op_name: Any, *args: Any, **kwargs: Any) -> Any:
         """Cover an op that is registered from Python, unless the new kernel serves MPS."""
         if library.ns in _TORCHS_OWN or not isinstance(op_name, (str, OpOverload)):
             return impl(library, op_name, *args, **kwargs)
         short = op_name if isinstance(op_name, str) else op_name.name()
         name = f"{library.ns}::{short.rpartition('::')[2]}"
-        if name in self._covered:
-            self._covered.pop(name).undo()
+        if name in covered:
+            covered.pop(name).undo()
         result = impl(library, op_name, *args, **kwargs)
-        if internals.is_op(name):
-            self.cover(name)
+        cover(filter(internals.is_op, [name]))
         return result
+
+    cover(internals.ops_with_kernel("CPU"))
+    if internals.has("other packages' ops"):
+        watch = edits.nested("watch")
+        watch.stays = True  # an op that is registered in a pause is needed after it
+        watch.wrap(*internals.OP_LOOKUP, looked_up)
+        watch.wrap(torch.library.Library, "impl", registered)

@@ -23,15 +23,13 @@ from mpsshim.patches.kernel_bugs import (
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import internals
 
-_JOBS = (mixed_devices, strides, norms, linear, attention, products, axes, values)
-_CALLS = tuple(row for job in _JOBS for row in job.ROWS)
-ROWS = (*_CALLS, *copies.ROWS)
+_JOBS = (mixed_devices, strides, norms, linear, attention, products, axes, values, copies)
+ROWS = tuple(row for job in _JOBS for row in job.ROWS)
 
 
 def apply(edits: Edits) -> None:
-    screens = workarounds.install(edits, _CALLS)
-    internals.optional(edits, "TorchScript", lambda inner: torchscript.install(inner, screens))
-    internals.optional(edits, "conversions", copies.install)
+    applied = workarounds.install(edits, ROWS)
+    internals.optional(edits, "TorchScript", lambda inner: torchscript.install(inner, applied))
     threads.install(edits)
 
 

@@ -1,6 +1,7 @@
 """Faults of the fused kernel that attention takes when no gradient is needed, and huge scores."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,48 +117,48 @@ def _in_parts(call: Call) -> Tensor:
     return attend(query, key, value, call.named["attn_mask"], call.named["is_causal"])
 
 
+_when_fused = partial(Workaround, functions=_ATTENTION, precheck=_is_fused)
 ROWS = (
-    Workaround(
+    _when_fused(
+        "attention_strides",
         "attention without gradients is wrong for non-contiguous inputs",
         f"{GITHUB}/issues/181133",
-        functions=_ATTENTION,
-        screen=_is_fused,
         when=_has_strided_wide_heads,
         remedy=_on_contiguous_heads,
         torch=">=2.8,<2.13",
     ),
-    Workaround(
+    _when_fused(
+        "attention_value_size",
         "attention without gradients is wrong if values have another head size",
         f"{GITHUB}/issues/176767",
-        functions=_ATTENTION,
-        screen=_is_fused,
         when=lambda call: call.named["value"].size(-1) != call.named["query"].size(-1),
         remedy=_unfused,
         torch=">=2.5,<2.12",
     ),
-    Workaround(
+    _when_fused(
+        "attention_long_half",
         "attention without gradients is wrong in half precision for many keys",
         f"{GITHUB}/issues/174861",
-        functions=_ATTENTION,
-        screen=_is_fused,
         when=_is_long_in_half,
         remedy=_unfused,
         torch=">=2.8,<2.11",
     ),
     Workaround(
+        "attention_dropout attention_ignores_dropout",
         "attention without gradients ignores or refuses dropout",
         f"{GITHUB}/issues/184126",
         functions=_ATTENTION,
-        screen=_drops_out_when_fused,
+        precheck=_drops_out_when_fused,
         remedy=_unfused,
         torch=">=2.12",
     ),
     # Last, so that it is called first and the rows above see each part.
     Workaround(
+        "huge_attention",
         "attention aborts if its scores exceed 2^32",
         f"{GITHUB}/issues/149261",
         functions=_ATTENTION,
-        screen=_has_huge_scores,
+        precheck=_has_huge_scores,
         remedy=_in_parts,
     ),
 )

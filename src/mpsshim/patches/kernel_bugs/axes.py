@@ -29,7 +29,7 @@ def _along_last_axis(call: Call) -> Any:
     if "out" in call.named and call.named.get("dtype") is None:  # a scan adds in its output's dtype
         changes["dtype"] = call.named["out"].dtype
     results = remedies.functionally(call, **changes)
-    return remedies.deliver(call, operands.map_tensors(moved_back, results))
+    return call.deliver(operands.map_tensors(moved_back, results))
 
 
 def _reduce_as_matrix(call: Call) -> Any:
@@ -38,10 +38,10 @@ def _reduce_as_matrix(call: Call) -> Any:
     moved = x.movedim(dims, list(range(-len(dims), 0)))
     kept, reduced = moved.shape[: x.dim() - len(dims)], moved.shape[x.dim() - len(dims) :]
     matrix = moved.reshape(math.prod(kept), math.prod(reduced))
-    result = matrix.any(1) if operands.name_of(call.function) == "aten::any" else matrix.all(1)
+    result = matrix.any(1) if call.name == "aten::any" else matrix.all(1)
     if call.named.get("keepdim"):
         kept = [1 if d in dims or d - x.dim() in dims else n for d, n in enumerate(x.shape)]
-    return remedies.deliver(call, result.view(kept))
+    return call.deliver(result.view(kept))
 
 
 def _padding(call: Call) -> tuple[str, list[int]]:
@@ -74,11 +74,12 @@ def _pad_at_rank_4(call: Call) -> Any:
             flat = result.reshape(math.prod(before), result.size(axis), math.prod(after))
             result = remedies.functionally(call, self=flat, pad=[0, 0, *sides])
             result = result.view(*before, result.size(1), *after)
-    return remedies.deliver(call, remedies.formatted_like(x)(result))
+    return call.deliver(remedies.formatted_like(x)(result))
 
 
 ROWS = (
     Workaround(
+        "scan_axis sort_axis topk_axis",
         "scans and sorts abort on an axis before the last four",
         f"{GITHUB}/issues/184844",
         ops="cumsum cumsum_ cumprod cumprod_ sort topk",
@@ -87,6 +88,7 @@ ROWS = (
         torch="<2.13",
     ),
     Workaround(
+        "median_axis",
         "median aborts on an axis before the last four",
         f"{GITHUB}/issues/187016",
         ops="median nanmedian",
@@ -95,6 +97,7 @@ ROWS = (
         torch="<2.14",
     ),
     Workaround(
+        "any_all_rank",
         "any and all abort above rank 4",
         f"{GITHUB}/issues/136134",
         ops="any all",
@@ -103,6 +106,7 @@ ROWS = (
         torch="<2.6",
     ),
     Workaround(
+        "video_padding",
         "padding above rank 4 overwrites data",
         f"{GITHUB}/issues/194922",
         ops="constant_pad_nd reflection_pad3d reflection_pad3d_backward "

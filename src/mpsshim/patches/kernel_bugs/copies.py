@@ -3,42 +3,40 @@
 The wrappers in `dtypes/entry/methods.py` call this: a second wrapper on `Tensor.to` would double its cost.
 """
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from mpsshim.dtypes.entry.methods import CopyMethod, WriteMethod, adjust_copies, adjust_downloads
 from mpsshim.ops.workarounds import Workaround
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, record
-from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import arguments, operands
 from mpsshim.pytorch.operands import Args, Kwargs
 
 _NON_BLOCKING = Workaround(
+    "non_blocking",
     "a non-blocking copy from the CPU reads freed memory",
     f"{GITHUB}/pull/181017",
     functions="Tensor.to Tensor.copy_",
+    hook=lambda edits: adjust_copies(edits, _make_blocking),
     torch="<2.13",
 )
 _TO_OFFSET = Workaround(
+    "download_to_offset",
     "a converting copy into a CPU view overwrites its source",
     f"{GITHUB}/issues/189563",
     functions="Tensor.copy_ Tensor.__setitem__",
+    hook=lambda edits: adjust_downloads(edits, _download_first),
     torch="<2.15",
 )
-_STRIDED = Workaround(
-    "a copy between strided views writes the wrong CPU elements",
-    f"{GITHUB}/issues/189961",
-    functions="Tensor.copy_ Tensor.__setitem__",
-    torch="<2.15",
+_STRIDED = dataclasses.replace(
+    _TO_OFFSET,
+    name="download_strides",
+    fault="a copy between strided views writes the wrong CPU elements",
+    link=f"{GITHUB}/issues/189961",
 )
 ROWS = (_NON_BLOCKING, _TO_OFFSET, _STRIDED)
-
-
-def install(edits: Edits) -> None:
-    if edits.forced or _NON_BLOCKING.is_needed():
-        adjust_copies(edits, _make_blocking)
-    if edits.forced or _TO_OFFSET.is_needed() or _STRIDED.is_needed():
-        adjust_downloads(edits, _download_first)
 
 
 def _make_blocking(

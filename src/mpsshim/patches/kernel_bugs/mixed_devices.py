@@ -14,12 +14,13 @@ def _has_cpu_operand(call: Call) -> bool:
 def _refuse(call: Call) -> NoReturn:
     raise RuntimeError(
         "Expected all tensors to be on the same device, but found at least two devices, mps:0 and "
-        f"cpu! (when checking the arguments of {operands.name_of(call.function)})"
+        f"cpu! (when checking the arguments of {call.name})"
     )
 
 
 ROWS = (
     Workaround(
+        "mixed_devices",
         "a CPU operand crashes the solvers",
         f"{GITHUB}/issues/142048",
         ops="linalg_solve_triangular triangular_solve _linalg_solve_ex linalg_lu_solve "
@@ -28,6 +29,7 @@ ROWS = (
         remedy=_refuse,
     ),
     Workaround(
+        "mixed_devices",
         "a CPU operand crashes kernels written in Metal",
         f"{GITHUB}/issues/142048",
         ops="linalg_cross searchsorted bucketize",

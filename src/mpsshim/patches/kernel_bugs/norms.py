@@ -24,7 +24,7 @@ def _batches(call: Call) -> dict[str, Tensor]:
 def _on_contiguous_batches(call: Call) -> Any:
     results = remedies.functionally(call, **{k: t.contiguous() for k, t in _batches(call).items()})
     restore = remedies.formatted_like(call.named["input"])
-    return remedies.deliver(call, remedies.with_first(results, restore))
+    return call.deliver(remedies.with_first(results, restore))
 
 
 def _has_wider_parameters(call: Call) -> bool:
@@ -35,7 +35,7 @@ def _has_wider_parameters(call: Call) -> bool:
 def _on_float32_batches(call: Call) -> Any:
     dtype = call.named["input"].dtype
     results = remedies.functionally(call, **remedies.in_float32(_batches(call)))
-    return remedies.deliver(call, remedies.with_first(results, lambda t: t.to(dtype)))
+    return call.deliver(remedies.with_first(results, lambda t: t.to(dtype)))
 
 
 def _layer_norm_mixes_dtypes(
@@ -59,7 +59,7 @@ def _loss_mixes_dtypes(
 
 
 def _stays_in_half(call: Call) -> bool:
-    """Autocast runs these functions in float32 by itself."""
+    """Whether an operand is in half precision, which autocast would widen by itself."""
     has_half = any(isinstance(t, Tensor) and t.dtype in HALVES for t in call.named.values())
     return has_half and not remedies.is_autocasting()
 
@@ -72,6 +72,7 @@ def _in_float32(call: Call) -> Any:
 
 ROWS = (
     Workaround(
+        "batch_norm_strides batch_norm_3d_strides",
         "batch norm is wrong, or aborts, for channels-last or permuted input",
         f"{GITHUB}/issues/175189",
         ops=_BATCH_NORM,
@@ -80,6 +81,7 @@ ROWS = (
         torch="<2.15",
     ),
     Workaround(
+        "batch_norm_dtypes",
         "batch norm aborts for half input and float32 statistics",
         f"{GITHUB}/issues/154887",
         ops=_BATCH_NORM,
@@ -88,19 +90,21 @@ ROWS = (
         torch="<2.12",
     ),
     Workaround(
+        "layer_norm_dtypes",
         "layer norm is wrong, or aborts, for half input and a float32 weight",
         f"{GITHUB}/issues/190054",
         functions="layer_norm native_layer_norm",
-        screen=_layer_norm_mixes_dtypes,
+        precheck=_layer_norm_mixes_dtypes,
         when=_stays_in_half,
         remedy=_in_float32,
         torch="<2.14",
     ),
     Workaround(
+        "nll_loss_dtypes",
         "nll_loss aborts in backward for a weight of another dtype",
         f"{GITHUB}/issues/144170",
         functions=private_calls.NLL_LOSSES,
-        screen=_loss_mixes_dtypes,
+        precheck=_loss_mixes_dtypes,
         when=_stays_in_half,
         remedy=_in_float32,
         torch="<2.7",

@@ -20,7 +20,9 @@ def _factors(call: Call) -> tuple[Tensor, Tensor]:
     return named.get("self", named.get("input")), named.get("other", named.get("mat2"))  # type: ignore[return-value]
 
 
-def _is_unusual(input: Tensor, other: Any = None, *, mat2: Any = None, out: Any = None) -> bool:
+def _may_hit_product_fault(
+    input: Tensor, other: Any = None, *, mat2: Any = None, out: Any = None
+) -> bool:
     other = mat2 if other is None else other
     if input.dtype is not other.dtype:
         return True
@@ -83,32 +85,36 @@ def _broadcasts_right_side(call: Call) -> bool:
 
 ROWS = (
     Workaround(
+        "mm_dtypes",
         "mm aborts for two dtypes, which the CPU refuses",
         f"{GITHUB}/issues/143948",
         functions="mm Tensor.mm",
-        screen=_is_unusual,
+        precheck=_may_hit_product_fault,
         when=_mixes_floats,
         remedy=_refuse,
         torch="<2.7",
     ),
     Workaround(
+        "bmm_dtypes",
         "bmm aborts for two dtypes, which the CPU refuses",
         f"{GITHUB}/issues/176771",
         functions=_BMM,
-        screen=_is_unusual,
+        precheck=_may_hit_product_fault,
         when=_mixes_floats,
         remedy=_refuse,
         torch="<2.12",
     ),
     Workaround(
+        "huge_bmm",
         "bmm is wrong above 2^32 elements",
         f"{GITHUB}/issues/197636",
         functions=_BMM,
-        screen=_is_unusual,
+        precheck=_may_hit_product_fault,
         when=lambda call: _is_too_large(*_factors(call)),
         remedy=_in_parts,
     ),
     Workaround(
+        "solve_broadcast",
         "solve with a broadcast right side solves only the first batch",
         f"{GITHUB}/issues/189134",
         ops="_linalg_solve_ex",

@@ -27,8 +27,8 @@ def is_autocasting() -> bool:
 
 
 def has_strided_operand(call: Call) -> bool:
-    """An offset counts too: MPSGraph is given a temporary copy of such a tensor as well."""
-    return not all(map(contiguous.is_plain, operands.tensors((call.args, call.kwargs))))
+    """Whether an operand is strided or has an offset: MPSGraph is given a copy of either."""
+    return not contiguous.are_plain(call.args, call.kwargs)
 
 
 def on_fresh_operands(call: Call) -> Any:
@@ -37,26 +37,15 @@ def on_fresh_operands(call: Call) -> Any:
 
 def again(call: Call, **changes: Any) -> Any:
     """Go on with the call, with some arguments replaced. They are named as in the op's schema."""
-    names = kernels.positional_names(call.function)
+    names = kernels.positional_names(call.op)
     args = [changes.pop(name, value) for name, value in zip(names, call.args, strict=False)]
     return call.native(*args, **{**call.kwargs, **changes})
 
 
 def functionally(call: Call, **changes: Any) -> Any:
-    """Call the op's functional form with some arguments replaced; `deliver` takes the results."""
-    op, named = _functional_form(call.function), {**call.named, **changes}
+    """Call the op's functional form with some arguments replaced, for `call.deliver`."""
+    op, named = _functional_form(call.op), {**call.named, **changes}
     return op(**{name: named[name] for name in kernels.input_names(op)})
-
-
-def deliver(call: Call, results: Any) -> Any:
-    """Return results as the op would: in place, in its `out=` tensors, or as they are."""
-    targets = operands.outputs(call.function, call.args, call.kwargs)
-    if operands.name_of(call.function).endswith("_"):
-        targets = [call.args[0]]
-    if not targets:
-        return results
-    written = tuple(map(operands.write, targets, operands.tensors(results)))
-    return written if len(written) > 1 else written[0]
 
 
 def with_first(results: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -67,7 +56,7 @@ def with_first(results: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def formatted_like(*models: Tensor) -> Callable[[Tensor], Tensor]:
-    """Makes a result channels-last if one of these operands is, as the CPU's kernels do."""
+    """A function that makes a result channels-last if a model is, as the CPU's kernels do."""
     for t in models:
         if t.dim() in _CHANNELS_LAST and not t.is_contiguous():
             strides = [t.stride(0), *t.stride()[2:], t.stride(1)]

@@ -1,5 +1,6 @@
 """Kernels that go wrong on an operand that is not contiguous."""
 
+from functools import partial
 from typing import Any
 
 from mpsshim.ops import contiguous
@@ -24,43 +25,41 @@ def _convolve_with_contiguous_weight(call: Call) -> Any:
     return remedies.with_first(results, remedies.formatted_like(call.named["input"], weight))
 
 
+_needs_plain = partial(Workaround, when=has_strided_operand, remedy=on_fresh_operands)
 ROWS = (
-    Workaround(
+    _needs_plain(
+        "gamma_strides",
         "gamma functions ignore strides",
         f"{GITHUB}/issues/132605",
         ops="lgamma lgamma_ digamma digamma_ polygamma",
-        when=has_strided_operand,
-        remedy=on_fresh_operands,
         torch="<2.12",
     ),
-    Workaround(
+    _needs_plain(
+        "sort_strides",
         "sort ignores strides",
         f"{GITHUB}/issues/101878",
         ops="sort",
-        when=has_strided_operand,
-        remedy=on_fresh_operands,
         torch="<2.13",
     ),
-    Workaround(
+    _needs_plain(
+        "activation_strides",
         "activations give zeros for permuted or offset input",
         f"{GITHUB}/issues/131736",
         ops="softplus softplus_backward elu elu_ _prelu_kernel threshold threshold_",
-        when=has_strided_operand,
-        remedy=on_fresh_operands,
         macos_below=(15, 0),
         about_strides=True,
     ),
-    Workaround(
+    _needs_plain(
+        "silu_strides",
         "silu is wrong for permuted or offset input",
         f"{GITHUB}/pull/139006",
         ops="silu silu_ silu_backward",
-        when=has_strided_operand,
-        remedy=on_fresh_operands,
         torch="<2.6",
         macos_below=(15, 0),
         about_strides=True,
     ),
     Workaround(
+        "random_fill_strides",
         "random fills skip permuted or offset tensors",
         f"{GITHUB}/pull/165267",
         ops="normal_ uniform_ exponential_ bernoulli_ random_",
@@ -70,16 +69,16 @@ ROWS = (
         macos_below=(15, 0),
         about_strides=True,
     ),
-    Workaround(
+    _needs_plain(
+        "bitwise_strides",
         "bitwise ops are wrong for non-contiguous output",
         f"{GITHUB}/pull/146085",
         ops=" ".join(f"bitwise_{op} bitwise_{op}_" for op in ("and", "or", "xor", "not")),
-        when=has_strided_operand,
-        remedy=on_fresh_operands,
         torch=">=2.5,<2.7",
         macos_from=(15, 0),
     ),
     Workaround(
+        "argmax_strides",
         "argmax and argmin without a dim refuse non-contiguous input",
         f"{GITHUB}/issues/160740",
         ops="argmax argmin",
@@ -89,6 +88,7 @@ ROWS = (
         macos_from=(15, 0),
     ),
     Workaround(
+        "convolution_weight_strides",
         "convolution is wrong for a non-contiguous weight",
         f"{GITHUB}/issues/192212",
         ops="convolution _convolution convolution_backward",
@@ -98,6 +98,7 @@ ROWS = (
         macos_from=(15, 0),
     ),
     Workaround(
+        "convolution_gradient_strides",
         "convolution's backward refuses a non-contiguous gradient",
         f"{GITHUB}/issues/140902",
         ops="convolution_backward",

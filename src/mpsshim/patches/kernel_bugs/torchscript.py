@@ -7,51 +7,52 @@ import functools
 from typing import Any
 
 import torch.fx
-from torch import Tensor
 
-from mpsshim.ops.workarounds import Screen
+from mpsshim.ops.workarounds import Guard, Workaround
+from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import compiler, internals, kernels, operands, scripts
+from mpsshim.pytorch import compiler, first_use, internals, kernels, operands, scripts
 
 _KEY = "TESTING_ONLY_GenericWrapper"  # free, and above autocast and autograd, as a wrapper is
 
 
-def install(edits: Edits, screens: list[Screen]) -> None:
+def install(edits: Edits, rows: list[Workaround]) -> None:
     internals.require("Python kernels", "backward passes")
-    wrappers: dict[str, dict[Function, Function]] = {}
-    for screen in screens:  # several functions may stand for one op
-        wrappers.setdefault(screen.op, {})[screen.test] = screen.wrapper
-
-    @functools.cache
-    def registered_key() -> Any:
-        handlers = {op: functools.partial(_handle, list(w.values())) for op, w in wrappers.items()}
-        kernels.intercept_all_on_free_key(edits, _KEY, handlers)
-        return internals.parse_key(_KEY)
-
-    def call(run: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_given_mps(args, kwargs):
-            return run(script, *args, **kwargs)
-        with internals.include_key(registered_key()):
-            return run(script, *args, **kwargs)
-
-    def call_graph(inherited: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`Module.__call__` is looked up at each call, because tracers replace it."""
-        return call(torch.nn.Module.__call__, graph, *args, **kwargs)
-
+    edits.when(facts.GRAPH_RAN_ON_MPS, functools.partial(_register, rows))
+    deferred = first_use.deferred(edits)
     for kind in scripts.CLASSES:
-        edits.wrap(kind, "__call__", call)
-    edits.wrap(torch.fx.GraphModule, "__call__", call_graph)
+        deferred.wrap(kind, "__call__", _call)
+    deferred.wrap(torch.fx.GraphModule, "__call__", _call_graph)
 
 
-def _is_given_mps(args: operands.Args, kwargs: operands.Kwargs) -> bool:
-    found: list[Tensor] = list(operands.tensors((args, kwargs)))
+def _register(rows: list[Workaround], edits: Edits) -> None:
+    guards: dict[str, Guard] = {}  # several functions may stand for one op
+    for row in rows:
+        for path in row.functions.split() if row.precheck else ():
+            guard = Guard(path)
+            guard = guards.setdefault(guard.op, guard)
+            guard.use({**guard.rows, row: edits.name.partition(".")[0]})
+    handlers = {op: functools.partial(_handle, guard) for op, guard in guards.items()}
+    kernels.intercept_all_on_free_key(edits, _KEY, handlers)
+
+
+def _call(run: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     with internals.without_torch_function():
-        return any(t.is_mps and not compiler.is_symbolic(t) for t in found)
+        found = operands.tensors((args, kwargs))
+        is_given_mps = any(t.is_mps and not compiler.is_symbolic(t) for t in found)
+    if not is_given_mps:
+        return run(script, *args, **kwargs)
+    facts.GRAPH_RAN_ON_MPS.establish()
+    with internals.include_key(internals.parse_key(_KEY)):
+        return run(script, *args, **kwargs)
 
 
-def _handle(wrappers: list[Function], native: Function, /, *args: Any, **kwargs: Any) -> Any:
-    for wrapper in wrappers:
-        native = functools.partial(wrapper, native)
+def _call_graph(inherited: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a graph through the present `Module.__call__`, which tracers replace."""
+    return _call(torch.nn.Module.__call__, graph, *args, **kwargs)
+
+
+def _handle(guard: Guard, native: Function, /, *args: Any, **kwargs: Any) -> Any:
     with internals.without_torch_function():
-        return native(*args, **kwargs)
+        return native(*args, **kwargs) if pause.is_on else guard.call(native, *args, **kwargs)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mpsshim.ops import refusals
 from mpsshim.ops.workarounds import Call
-from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch import internals
 
 
 def is_complex(call: Call) -> bool:
@@ -24,14 +24,13 @@ def spread(call: Call) -> Any:
     kwargs = {name: value for name, value in call.kwargs.items() if name != "out"}
     x, *rest = call.args or [kwargs.pop("input")]
     real, imaginary = (call.native(part, *rest, **kwargs) for part in (x.real, x.imag))
-    name = operands.name_of(call.function)
-    if name.endswith("_mean"):
-        return _combined(name, real[0], imaginary[0]), torch.complex(real[1], imaginary[1])
-    return call.deliver(_combined(name, real, imaginary))
+    if call.name.endswith("_mean"):
+        return _combined(call.name, real[0], imaginary[0]), torch.complex(real[1], imaginary[1])
+    return call.deliver(_combined(call.name, real, imaginary))
 
 
 def _combined(name: str, real: Tensor, imaginary: Tensor) -> Tensor:
-    if name.startswith("var"):
+    if name.startswith("aten::var"):
         return real + imaginary
     # Unlike `hypot`, the norm has a gradient of zero at zero, as `std` has.
     deviation: Tensor = torch.linalg.vector_norm(torch.stack([real, imaginary]), dim=0)

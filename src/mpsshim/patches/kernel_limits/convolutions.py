@@ -124,7 +124,7 @@ def _split_channels(c: Convolution) -> Tensor:
 
 
 def _as_ordinary(c: Convolution) -> Tensor:
-    """A transposed convolution is an ordinary one, with flipped filters, of the spread-out input."""
+    """Rewrite a transposed convolution as an ordinary one: flipped filters, spread-out input."""
     x, rank, size = c.input, len(c.stride), c.output_size()
     if any(step > 1 for step in c.stride):
         sides = [(n - 1) * step + 1 for n, step in zip(x.shape[2:], c.stride, strict=True)]

@@ -3,60 +3,77 @@
 Nothing is registered until a program asks for forward-mode or second derivatives.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import backward_engine, internals, kernels, operands
+from mpsshim.pytorch import backward_engine, first_use, internals, kernels, operands
 from mpsshim.recording import events
 
 aten = torch.ops.aten
 
 
 def install(edits: Edits) -> None:
-    _allow_forward_mode(edits)
+    first_use.watch(edits)
+    edits.when(facts.MPS_IS_USED, _allow_forward_mode)
     internals.optional(edits, "backward passes", _allow_second_derivatives)
 
 
 def _allow_forward_mode(edits: Edits) -> None:
-    """Use the generic forms while a forward-mode level is open."""
-    levels: list[Edits] = []
+    """Use the generic forms while a forward-mode level is open, of which torch allows only one.
 
-    def enter(enter_level: Callable[[], int], /) -> int:
-        level = enter_level()
-        levels.append(Edits(edits.name, rank=edits.rank))
+    The kernels go with the level: they stand above autograd, where they hide MPS's own from any call.
+    """
+    level = Edits(edits.name)
+
+    def begin() -> None:
+        nonlocal level
+        level = Edits(edits.name, rank=edits.rank)
         for name in ("aten::linear", "aten::max_pool2d"):
-            kernels.intercept(levels[-1], name, _generic, above_autograd=True)
-        return level
+            kernels.intercept(level, name, _generic, above_autograd=True)
 
-    def leave(exit_level: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def enter(enter_level: Function, /) -> Any:
+        number = enter_level()
+        begin()
+        return number
+
+    def leave(exit_level: Function, /, *args: Any, **kwargs: Any) -> None:
         exit_level(*args, **kwargs)
-        undo()
+        level.undo()
 
-    def undo() -> None:
-        while levels:
-            levels.pop().undo()
+    watch = edits.nested("levels")
+    watch.stays = True  # a level may begin or end in a pause
+    watch.wrap(forward_ad, "enter_dual_level", enter)
+    watch.wrap(forward_ad, "exit_dual_level", leave)
+    watch.on_undo(lambda: level.undo())
+    if internals.is_transforming() and _is_level_open():  # MPS was first used inside one
+        begin()
 
-    edits.on_undo(undo)
-    edits.wrap(torch.autograd.forward_ad, "enter_dual_level", enter)
-    edits.wrap(torch.autograd.forward_ad, "exit_dual_level", leave)
+
+def _is_level_open() -> bool:
+    """Whether forward mode is on. Only then does `unpack_dual` give a view of its argument."""
+    t = torch.empty(0, dtype=torch.float32, device="cpu")
+    return forward_ad.unpack_dual(t).primal is not t
 
 
 def _allow_second_derivatives(edits: Edits) -> None:
     """Make `max_pool2d_backward` differentiable, from the first pass with `create_graph` on."""
 
-    @functools.cache
-    def register() -> None:
-        library = torch.library.Library("aten", "IMPL")
-        edits.on_undo(functools.partial(internals.unregister, library))
-        library.impl("max_pool2d_backward", _max_pool_backward, "AutogradMPS")
+    def watch(edits: Edits) -> None:
+        backward_engine.before_create_graph(edits, facts.GRADIENT_WAS_DIFFERENTIATED.establish)
 
-    backward_engine.before_create_graph(edits, register)
+    def register(edits: Edits) -> None:
+        library = internals.new_library("IMPL", "aten", "")
+        edits.on_undo(library.reset)
+        library.impl("aten::max_pool2d_backward", internals.Key.AutogradMPS, _max_pool_backward)
+
+    edits.when(facts.MPS_IS_USED, watch)
+    edits.when(facts.GRADIENT_WAS_DIFFERENTIATED, register)
 
 
 def _generic(op: internals.OpOverload, generic: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +82,14 @@ def _generic(op: internals.OpOverload, generic: Function, /, *args: Any, **kwarg
 
 
 def _max_pool_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
+    """Take the generic form in a pass with `create_graph`, and MPS's own kernel in any other."""
+    if pause.is_on or not torch.is_grad_enabled():
+        op = aten.max_pool2d_backward.default
+        return internals.call_kernel(op, internals.Key.Autograd, grad, x, *args)
     named = operands.bind(aten.max_pool2d.default, (x, *args), {})
     del named["self"]
     indices = aten.max_pool2d_with_indices(x.detach(), **named)[1]
-    if torch.is_grad_enabled():
-        _record("aten::max_pool2d_backward")
+    _record("aten::max_pool2d_backward")
     return aten.max_pool2d_with_indices_backward(grad, x, indices=indices, **named)
 
 
