@@ -8,11 +8,11 @@ import torch
 
 from mpsshim.base import versions
 from mpsshim.checking import answers, patterns
-from mpsshim.dtypes.hosted import op_table, placement
+from mpsshim.dtypes.hosted import placement
 from mpsshim.ops import decompositions, forced, workarounds
-from mpsshim.patches import BUILT_IN, device_align, missing_ops
+from mpsshim.patches import BUILT_IN, missing_ops
 from mpsshim.patches.cuda import namespace
-from mpsshim.patches.device_align import repair
+from mpsshim.patches.device_align import calls, repair
 from mpsshim.patches.narrow_float64 import promotion
 from mpsshim.pytorch import internals, kernels
 
@@ -36,13 +36,13 @@ WHOLE_NAMES = {
     "needed by the CPU fallback": forced._NEEDED_BY_THE_FALLBACK,
     "promoting ops": promotion.OF_SEVERAL_TENSORS | promotion._LIKE_POINTWISE,
     "no single answer": answers._NO_SINGLE_ANSWER,
-    "never aligned": device_align._NEVER_ALIGNED,
-    "recurrent": device_align._RECURRENT,
+    "never aligned": calls._NEVER_ALIGNED,
+    "recurrent": calls._RECURRENT,
     "operands that stay": repair._STAY,
     "packed": repair._PACKED,
 }
 PARTS_OF_NAMES = {
-    "private functions": device_align._PRIVATE,
+    "private functions": calls._PRIVATE,
     "uncheckable": patterns._NO_VALUES + patterns._READS_STORAGE,
 }
 
@@ -94,7 +94,7 @@ def test_the_overloads_that_are_missing_with_their_op_exist():
 
 def test_each_name_in_the_hosted_tensors_tables_is_a_function_or_an_attribute():
     tables = [t for name, t in vars(placement).items() if name.isupper() and isinstance(t, set)]
-    names = {name.partition(".")[0] for table in (op_table.HANDLERS, *tables) for name in table}
+    names = {name.partition(".")[0] for table in tables for name in table}
     owners = (torch, torch.Tensor, torch.nn.functional, torch._C._nn)
     known = ATEN.union(*map(dir, owners))
     assert tables and not [n for n in expected_here(names) if not {n, f"__{n}__"} & known]
