@@ -120,7 +120,7 @@ def _unreported_events() -> list[dict[str, Any]]:
     from mpsshim import report
     from mpsshim.recording import child_processes
 
-    member = child_processes.member()
+    member = child_processes.member
     if member is not None and member.has_parent():
         return []
     return [dataclasses.asdict(event) for event in report().events]

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 from helpers import clean_environment, command, script
 
-pytestmark = pytest.mark.installation
+pytestmark = [pytest.mark.installation, pytest.mark.slow]
 
 PRELUDE = """
 import multiprocessing, os, signal, subprocess, sys, time, mpsshim, mpsshim.events
@@ -19,7 +19,7 @@ def work(times=1, name=None):
         mpsshim.events.record("test", "narrowed", "work", nbytes=8, name=name)
 
 def start(role, **options):
-    return subprocess.Popen([sys.executable, __file__, role], **options)
+    return subprocess.Popen([sys.executable, sys.argv[0], role], **options)
 
 def outlive(parent):
     while os.getppid() == parent:
@@ -65,7 +65,7 @@ class Program:
         return sum(event["count"] for event in self.events())
 
     def litter(self):
-        patterns = ("tmp/*", "out/.*", "cache/mpsshim/runs/*")
+        patterns = ("tmp/*", "out/.*", "cache/mpsshim/journals/*")
         return [path for pattern in patterns for path in self.home.glob(pattern)]
 
 
@@ -259,3 +259,38 @@ def test_children_are_counted_without_a_cache(program):
     blocker = script(program.home / "a-file", "")
     code = "work(); role == 'parent' and start('child').wait()"
     assert "(2 times)" in program.run(code, MPSSHIM_REPORT=None, XDG_CACHE_HOME=blocker).stderr
+
+
+@pytest.mark.parametrize("report", [True, False])
+def test_a_parent_with_nothing_to_record_reports_for_its_child(program, report):
+    code = """
+        if role == "parent":
+            start("child").wait()
+            start("idle", env={**os.environ, "MPSSHIM_PARENT": ""}).wait()  # it sweeps the cache
+            print("over", file=sys.stderr)
+        elif role == "child":
+            work(3)
+    """
+    done = program.run(code, **({} if report else {"MPSSHIM_REPORT": None}))
+    assert "(3 times)" in done.stderr.partition("over")[2]
+    assert not report or program.count() == 3
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "os.execlp('sh', 'sh', '-c', '\"$@\"; true', 'sh', sys.executable, __file__, 'child')",
+        "late.append(lambda: start('child').wait())",
+    ],
+    ids=["it became another program", "it has printed its summary"],
+)
+def test_a_child_reports_for_itself_if_its_parent_runs_but_will_not(program, end):
+    first = "import atexit; late = []; atexit.register(lambda: [f() for f in late])\n"
+    code = f"{first}{PRELUDE}\n{end} if role == 'parent' else work(3)"
+    program.path = script(program.home / "program.py", code)
+    assert "(3 times)" in program.run(MPSSHIM_REPORT=None).stderr
+
+
+def test_a_process_with_no_relatives_writes_nothing(program):
+    done = program.run("work(2)", MPSSHIM_REPORT=None)
+    assert "(2 times)" in done.stderr and not (program.home / "cache").exists()

@@ -11,6 +11,7 @@ from mpsshim.base import versions
 
 
 @pytest.mark.simulator
+@pytest.mark.slow
 def test_importing_torch_and_working_on_the_cpu_do_not_create_the_device():
     code = """
         import torch, mpsshim, mpsshim_simulator
@@ -22,6 +23,31 @@ def test_importing_torch_and_working_on_the_cpu_do_not_create_the_device():
         assert mpsshim_simulator.device_was_created()
     """
     run(code, MPSSHIM=1, MPSSHIM_CUDA=1, MPSSHIM_DEVICE_ALIGN=1, MPSSHIM_HEAL=1)
+
+
+@pytest.mark.simulator
+@pytest.mark.slow
+def test_a_program_that_trains_on_the_cpu_writes_nothing_and_never_creates_the_device(tmp_path):
+    code = f"""
+        import atexit, os, sys
+        atexit.register(lambda: print(mpsshim_simulator.device_was_created()))  # it runs last
+        import mpsshim_simulator, torch
+
+        def tell_of_writes(event, args):
+            is_write = event == "os.mkdir" or (event == "open" and args[2] & os.O_CREAT)
+            if is_write and str(args[0]).startswith(home):
+                print("wrote", args[0], flush=True)
+
+        home = os.environ["XDG_CACHE_HOME"] = {str(tmp_path)!r}  # once the simulator is loaded
+        sys.addaudithook(tell_of_writes)
+        import mpsshim
+
+        for batch in torch.utils.data.DataLoader([1.0, 2.0], num_workers=1):
+            batch.requires_grad_().sum().backward()
+        assert "No [gpu-unused]" in mpsshim.report().summary()
+    """
+    done = run(code)
+    assert done.stdout == "False\n" and "[gpu-unused]" in done.stderr
 
 
 @pytest.mark.parametrize(

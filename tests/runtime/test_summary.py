@@ -131,6 +131,7 @@ def test_the_manual_has_a_paragraph_for_each_message():
     assert "jitter" in named and named <= {message.name for message in messages.ALL}
 
 
+@pytest.mark.slow
 def test_the_summary_is_short_and_quiet_silences_it():
     code = "import mpsshim, torch\n" + "torch.ones(1, dtype=torch.float64).to('mps')\n" * 30
     done = run(code)
@@ -146,11 +147,13 @@ def test_the_summary_is_short_and_quiet_silences_it():
         (f"import torch, mpsshim; {TRAIN.format('cpu')}", {"MPSSHIM": 1}),
     ],
 )
+@pytest.mark.slow
 def test_asked_for_by_name_and_never_used_gives_one_line(code, variables):
     (line,) = run(code, **variables).stderr.splitlines()
     assert UNUSED in line and 'accelerator="mps"' in line and '.to("mps")' in line
 
 
+@pytest.mark.slow
 def test_mpsshim_run_says_so_and_its_children_do_not(tmp_path):
     code = """
         import subprocess, sys, torch
@@ -160,6 +163,7 @@ def test_mpsshim_run_says_so_and_its_children_do_not(tmp_path):
     assert done.stdout == "b''\n" and done.stderr.count(UNUSED) == 1
 
 
+@pytest.mark.slow
 def test_a_program_that_only_inherits_the_shim_stays_silent(tmp_path):
     code = f"import torch; {TRAIN.format('cpu')}"
     script(tmp_path / "sitecustomize.py", "import mpsshim")
@@ -174,10 +178,12 @@ def test_a_program_that_only_inherits_the_shim_stays_silent(tmp_path):
         "import mpsshim, torch\nwith mpsshim.disabled(): torch.ones(1, device='mps').item()",
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_used_the_gpu_and_changed_nothing_is_silent(code):
     assert run(code).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_childs_use_of_the_gpu_counts(tmp_path):
     code = """
         import multiprocessing, mpsshim, torch
@@ -191,16 +197,19 @@ def test_a_childs_use_of_the_gpu_counts(tmp_path):
     assert command(script(tmp_path / "s.py", code)).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_tensor_on_the_gpu_does_not_hide_training_on_the_cpu():
     text = run(f"import mpsshim, torch; torch.ones(1).to('mps'); {TRAIN.format('cpu')}").stderr
     assert "[cpu-training]" in text and UNUSED not in text
 
 
 @pytest.mark.simulator
+@pytest.mark.slow
 def test_without_a_gpu_there_is_none_to_recommend():
     assert run(f"import mpsshim, torch; {TRAIN.format('cpu')}", MPSSHIM_SIMULATE=None).stderr == ""
 
 
+@pytest.mark.slow
 def test_the_summary_alone_leads_from_a_wrong_result_to_the_right_one(tmp_path):
     code = """
         import mpsshim, torch
@@ -218,3 +227,26 @@ def test_the_summary_alone_leads_from_a_wrong_result_to_the_right_one(tmp_path):
     second = shell(f"{prefix} {words}")
     assert first.stdout != second.stdout == "1.5811e-05\n"
     assert "Can I trust the numbers? Yes" in second.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gap", "variables"),
+    [('mpsshim.disable("gpu_use")', {}), ("pass", {"MPSSHIM_GPU_USE": "off"})],
+)
+def test_what_was_not_watched_is_not_denied(gap, variables):
+    code = f"""
+        import mpsshim, torch
+        {gap}
+        mpsshim.enable("gpu_use")
+        print(mpsshim.report().summary())
+    """
+    done = run(code, **variables)
+    assert "GPU? That is not known" in done.stdout and done.stderr == ""
+
+
+def test_clearing_the_events_does_not_forget_that_the_gpu_was_used():
+    mpsshim.enable()
+    mps(1.0)
+    events.clear()
+    assert answers()[2].endswith("? Yes.")

@@ -9,19 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
+from mpsshim.base import settings
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import backward_engine, first_use, internals
 from mpsshim.recording import events, gpu_use
 
+_last_was_on_gpu: bool | None = None  # of the backward passes
+
 
 def apply(edits: Edits) -> None:
     first_use.watch(edits)
-    edits.when(facts.TENSOR_IS_ON_GPU, lambda edits: gpu_use.note_tensor())
+    edits.when(facts.TENSOR_IS_ON_GPU, lambda edits: edits.record("note", gpu_use.MADE_TENSOR))
     edits.optional("training", lambda part: backward_engine.run_inside(part, _note_backward))
-    gpu_use.start_watching()
-    edits.on_undo(gpu_use.stop_watching)
+    if gpu_use.always_watched is None:
+        gpu_use.always_watched = settings.mode(gpu_use.PATCH) != "off"
+    edits.on_undo(lambda: setattr(gpu_use, "always_watched", False))
 
 
 def probe() -> None:
@@ -30,9 +35,26 @@ def probe() -> None:
 
 
 def _note_backward(outputs: Sequence[Any]) -> None:
-    """A subclass says nothing of the device: it may be hosted, or stand in while torch compiles."""
-    if outputs and type(loss := outputs[0]) is Tensor:
-        with internals.without_torch_function():
-            on_gpu, on_cpu = loss.is_mps, loss.is_cpu
-        if on_gpu or on_cpu:
-            gpu_use.note_training(on_gpu)
+    """Note the device of a pass's loss, if that of the pass before was another.
+
+    A subclass says nothing of the device: it may be hosted, or stand in while torch compiles.
+    """
+    global _last_was_on_gpu
+    if not outputs or type(loss := outputs[0]) is not Tensor:
+        return
+    if not has_torch_function_unary(loss) and loss.is_mps is _last_was_on_gpu:
+        return  # nearly every pass, which is spared the cost of the guard
+    with internals.without_torch_function():
+        on_gpu, on_cpu = loss.is_mps, loss.is_cpu
+    if (on_gpu or on_cpu) and on_gpu is not _last_was_on_gpu:
+        _last_was_on_gpu = on_gpu
+        what = gpu_use.TRAINED_ON_GPU if on_gpu else gpu_use.TRAINED_ON_CPU
+        events.record(gpu_use.PATCH, "note", what, message=None if on_gpu else "cpu-training")
+
+
+def _forget_last_pass() -> None:
+    global _last_was_on_gpu
+    _last_was_on_gpu = None
+
+
+events.on_clear.append(_forget_last_pass)

@@ -1,25 +1,23 @@
 """One report for a run: a process, its descendants, and others that write the same report file.
 
-Every process keeps a journal in the run's folder, so nothing has to be handed over at exit. A
-process reports at exit unless an ancestor is still running, which will report for it.
+A process whose events another may need keeps them in a journal, so nothing has to be handed over at
+exit. A process reports at exit unless an ancestor is still running, which will report for it.
 """
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpsshim.base import settings
-from mpsshim.recording import events, journal, report_file, run_folder
+from mpsshim.base import locks, settings
+from mpsshim.recording import events, journal, presence, report_file, run_folder
 from mpsshim.recording.events import Event
 from mpsshim.recording.journal import Journal
-from mpsshim.recording.run_folder import RunFolder
 
 VARIABLE = "MPSSHIM_PARENT"
-TOLD = "this process printed a summary of its own"
+PRINTED_SUMMARY = "this process printed a summary of its own"
 
 
 @dataclasses.dataclass
@@ -29,7 +27,7 @@ class Run:
     request: str  # its MPSSHIM_REPORT; a child that is given another starts a run of its own
     report: str | None  # that path, made absolute
     started: float  # a report that is older belongs to an earlier run
-    folder: str | None
+    folders: list[str]  # where journals may be, the best first
     lineage: dict[str, str]  # each ancestor's id and which file its stderr is; itself last
 
 
@@ -37,37 +35,30 @@ class Member:
     """This process's part in a run."""
 
     def __init__(self, run: Run) -> None:
-        self.id = os.urandom(8).hex()
+        self.id = presence.new_id()
         self.run = dataclasses.replace(run, lineage={**run.lineage, self.id: _stderr()})
-        self.has_entered = False
-        self._folder = RunFolder(Path(run.folder)) if run.folder else None
+        self.is_present = False  # a forked process arrives only if it has something to report
         self._journal: Journal | None = None
+        self._may_start_journal = True
+        self._has_nowhere_to_write = False
 
-    def enter(self) -> None:
-        """Start a journal. With nowhere to keep one, the process reports for itself alone."""
-        self.has_entered = True
-        for folder in self._possible_folders():
-            with contextlib.suppress(OSError), folder.locked():
-                if not _running(self.run) and not folder.is_in_use():
-                    self._prepare(folder)
-                self._journal = Journal(folder.journal_of(self.id), list(self.run.lineage))
-                self._folder, self.run.folder = folder, str(folder.path)
-                return
-        self._folder = self.run.folder = None
+    def arrive(self) -> None:
+        """Show others that it is running. Unrelated writers of its report can see only a journal."""
+        self.is_present = True
+        presence.mark(self.id, present=True)
+        if self.run.report:
+            self._start_journal()
 
     def save(self, event: Event, new_name: str | None = None) -> None:
-        if not self.has_entered:  # a forked process enters only if it has something to report
-            self.enter()
+        if self._may_start_journal and len(self.run.lineage) > 1:  # an ancestor may want it
+            self.arrive()
+            self._start_journal()
         if self._journal is not None:
             self._journal.save(event, new_name)
 
     def clear(self) -> None:
         if self._journal is not None:
             self._journal.clear()
-
-    def close(self) -> None:
-        if self._journal is not None:
-            self._journal.close()
 
     def has_parent(self) -> bool:
         """Whether an ancestor is running that will report this process's events."""
@@ -77,93 +68,91 @@ class Member:
         """Whether such an ancestor's summary will appear where this process's would."""
         return _stderr() in (self.run.lineage[a] for a in self._reporting_ancestors())
 
-    def received(self, from_all: bool = False, untold_only: bool = False) -> list[Event]:
+    def received(self, from_all: bool = False, skip_printed: bool = False) -> list[Event]:
         """The events of this process's descendants, or of all the other processes of the run.
 
-        `untold_only` leaves out those that one of them has printed a summary of.
+        `skip_printed` leaves out those that one of them has printed a summary of.
         """
-        if self._folder is None:
-            return []
-        others = (p for p in self._folder.journals() if p != self._folder.journal_of(self.id))
-        journals = [j for j in map(journal.read, others) if from_all or self.id in j.lineage]
-        if untold_only:
-            tellers = {j.lineage[-1] for j in journals if any(e.what == TOLD for e in j.events)}
-            journals = [j for j in journals if tellers.isdisjoint(j.lineage)]
-        return [event for j in journals for event in j.events]
+        paths = (path for folder in self.run.folders for path in run_folder.journals(Path(folder)))
+        others = [j for j in map(journal.read, paths) if j.lineage[-1:] != [self.id]]
+        wanted = [j for j in others if from_all or self.id in j.lineage]
+        if skip_printed:
+            printed = {j.lineage[-1] for j in wanted for e in j.events if e.what == PRINTED_SUMMARY}
+            wanted = [j for j in wanted if printed.isdisjoint(j.lineage)]
+        return [event for j in wanted for event in j.events]
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
-        """Leave the run after the block, during which no other process joins it or leaves it."""
+        """Leave the run. During the block no other process joins its folder or leaves it."""
+        if any(map(os.path.exists, self.run.folders)):
+            self._start_journal()
+        self.is_present = self._may_start_journal = False
         with contextlib.ExitStack() as stack:
-            if self._folder is not None and self._journal is not None:
-                stack.callback(run_folder.sweep)
+            stack.callback(run_folder.sweep)
+            if self._journal is not None:
                 with contextlib.suppress(OSError):
-                    stack.enter_context(self._folder.locked())
-                    stack.callback(self._folder.remove_if_unused)
-                stack.callback(self._end_journal, self._journal)
+                    stack.enter_context(run_folder.locked(self._journal.path.parent))
+                    stack.callback(run_folder.remove_if_unused, self._journal.path.parent)
+                stack.callback(self._journal.remove_if_empty)
+            presence.mark(self.id, present=False)
             yield
-
-    def _end_journal(self, own: Journal) -> None:
-        self._journal = None
-        own.close()
-        if own.is_empty:
-            with contextlib.suppress(OSError):
-                own.path.unlink()
+            self._journal = None
 
     def _reporting_ancestors(self) -> list[str]:
-        if self._journal is None or not self._journal.is_complete:
+        if self._has_nowhere_to_write or (self._journal and not self._journal.is_complete):
             return []
-        return [member for member in _running(self.run) if member != self.id]
+        return _running(self.run)
 
-    def _possible_folders(self) -> Iterator[RunFolder]:
-        known = [self._folder] if self._folder else []
-        if report := self._shared_report():
-            known.append(run_folder.beside(report))
-        return itertools.chain(known, run_folder.private(self.id))
+    def _start_journal(self) -> None:
+        """Start the journal, once. With nowhere to keep it, the process reports for itself alone."""
+        if not self._may_start_journal:
+            return
+        self._may_start_journal = False
+        for folder in map(Path, self.run.folders):
+            with contextlib.suppress(OSError), run_folder.locked(folder):
+                if not _running(self.run) and not run_folder.is_in_use(folder):
+                    self._drop_earlier_runs(folder)
+                self._journal = Journal(folder, list(self.run.lineage))
+                return
+        self._has_nowhere_to_write = True
 
-    def _shared_report(self) -> str | None:
-        report = self.run.report
-        return os.path.realpath(report) if report and not report_file.is_stream(report) else None
-
-    def _prepare(self, folder: RunFolder) -> None:
+    def _drop_earlier_runs(self, folder: Path) -> None:
         """In a folder that nobody uses, keep only what was recorded since this run started.
 
         That is in the journals of processes that were killed, or else in the report.
         """
-        if any(path.stat().st_mtime >= self.run.started for path in folder.journals()):
+        paths = run_folder.journals(folder)
+        if any(path.stat().st_mtime >= self.run.started for path in paths):
             return
-        for path in folder.journals():
+        for path in paths:
             path.unlink()
-        report = self._shared_report()
+        report = _shared(self.run.report)
         if earlier := report and report_file.events_since(report, self.run.started):
-            with contextlib.closing(Journal(folder.journal_of("reported"), [])) as reported:
-                for event in earlier:
-                    reported.save(event)
+            reported = Journal(folder, lineage=[])
+            for event in earlier:
+                reported.save(event)
 
 
-_member: Member | None = None
+member: Member | None = None  # this process; None while the shim is off
 
 
 def join() -> None:
     """Join the run of the process named in the environment, or else start one."""
-    global _member
-    _member = events.mirror = Member(_inherited_run() or new_run())
-    _member.enter()
-    _tell_children(_member.run)
-
-
-def member() -> Member | None:
-    return _member
-
-
-def received(untold_only: bool = False) -> list[Event]:
-    """The events of this process's descendants so far."""
-    return _member.received(untold_only=untold_only) if _member else []
+    _become_member_of(_inherited_run() or new_run()).arrive()
 
 
 def new_run() -> Run:
-    report = settings.path("MPSSHIM_REPORT")
-    return Run(settings.read("MPSSHIM_REPORT"), report, _start_time() if report else 0, None, {})
+    request, report = settings.read("MPSSHIM_REPORT"), settings.path("MPSSHIM_REPORT")
+    return Run(
+        request, report, _start_time() if report else 0, run_folder.choices(_shared(report)), {}
+    )
+
+
+def _become_member_of(run: Run) -> Member:
+    global member
+    member = events.mirror = Member(run)
+    os.environ[VARIABLE] = json.dumps(dataclasses.asdict(member.run))
+    return member
 
 
 def _inherited_run() -> Run | None:
@@ -178,15 +167,17 @@ def _inherited_run() -> Run | None:
 
 
 def _running(run: Run) -> list[str]:
-    """Those of a lineage that have neither left the run nor been killed."""
-    if run.folder is None:
-        return []
-    folder = RunFolder(Path(run.folder))
-    return [member for member in run.lineage if journal.is_held(folder.journal_of(member))]
+    """The other processes of a lineage that have neither left the run nor been killed."""
+    return list(filter(presence.is_running, run.lineage))
+
+
+def _shared(report: str | None) -> str | None:
+    """The report's file, unless it is a stream, which no other process could add to."""
+    return os.path.realpath(report) if report and not report_file.is_stream(report) else None
 
 
 def _start_time() -> float:
-    """When `logging` was loaded, which is among the first things that importing torch does.
+    """When the program began to import torch, judged by when `logging` was loaded.
 
     The shim starts seconds later, when a job that was launched with this one may have ended. The
     process's own start can be too early: a shell turns itself into its last command.
@@ -197,10 +188,6 @@ def _start_time() -> float:
     return now.created - now.relativeCreated / 1000
 
 
-def _tell_children(run: Run) -> None:
-    os.environ[VARIABLE] = json.dumps(dataclasses.asdict(run))
-
-
 def _stderr() -> str:
     try:
         file = os.fstat(2)
@@ -209,14 +196,4 @@ def _stderr() -> str:
     return f"{file.st_dev}.{file.st_ino}"
 
 
-def _after_fork() -> None:
-    """The journal is the parent's; a forked child becomes a member in its own right."""
-    global _member
-    if _member is not None:
-        _member.close()
-        _member = events.mirror = Member(_member.run)
-        _tell_children(_member.run)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+locks.after_fork(lambda: member and _become_member_of(member.run))

@@ -59,7 +59,7 @@ def count_op(nbytes: int) -> None:
 
 
 def record(kind: events.Kind, what: str, nbytes: int) -> Event:
-    """An op does not say why its operands are hosted, so it counts as float64 if any tensor is."""
+    """Count hosted work: as float64 if any tensor is hosted for that, since an op does not say why."""
     if _hosted == {_SPARSE}:
         patch, what = _SPARSE, _FOR_SPARSE[what]
     else:

@@ -36,7 +36,7 @@ def split_advice(event: Event) -> tuple[str, str]:
 
 
 def printable(line: str) -> str:
-    """With line breaks and terminal codes, which a user's names may hold, written as escapes."""
+    """Escape the line breaks and terminal codes that a user's names may hold."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 

@@ -2,45 +2,34 @@
 
 The file holds a line of JSON with the owner's lineage, then an entry for each event: its totals,
 the length of its description, and the description as JSON. The totals are updated through a
-memory map, so counting an event again takes no system call. The owner holds a lock on the file,
-which tells others that it is running; the system releases the lock however the owner ends.
+memory map, so counting an event again takes no system call.
 """
 
 import contextlib
 import dataclasses
 import json
 import mmap
+import os
 import struct
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpsshim.recording.events import Event
-
-if sys.platform != "win32":
-    import fcntl
 
 _TOTALS = struct.Struct("qqd")  # count, bytes, seconds
 _ENTRY = struct.Struct("qqdq")  # the totals and the description's length
 
 
 class Journal:
-    """The writing end. Its callers hold the lock of `events`."""
+    """Writes one process's journal. Its callers hold the lock of `events`."""
 
-    def __init__(self, path: Path, lineage: list[str]) -> None:
-        self.path = path
+    def __init__(self, folder: Path, lineage: list[str]) -> None:
+        self.path = folder / f"{os.urandom(8).hex()}.journal"
         self.is_complete = True
         self._header = json.dumps(lineage).encode() + b"\n"
         self._offsets: dict[int, int] = {}  # of each event's totals, by the event's id
         self._map: mmap.mmap | None = None
-        # This handle only holds the lock: a daemon that closes every descriptor may reuse its number.
-        self._held = open(path, "xb", buffering=0)  # noqa: SIM115
-        fcntl.flock(self._held, fcntl.LOCK_EX)
-        self._held.write(self._header)
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._offsets
+        self.path.write_bytes(self._header)
 
     def save(self, event: Event, new_name: str | None = None) -> None:
         """Bring an event's entry up to date. It never raises."""
@@ -65,11 +54,10 @@ class Journal:
         with contextlib.suppress(OSError), open(self.path, "r+b") as file:
             file.truncate(len(self._header))
 
-    def close(self) -> None:
-        """Give up this process's hold on the file, which stays."""
-        self._map = None
-        with contextlib.suppress(OSError):
-            self._held.close()
+    def remove_if_empty(self) -> None:
+        if not self._offsets:
+            with contextlib.suppress(OSError):
+                self.path.unlink()
 
     def _append(self, event: Event) -> int:
         description = json.dumps(dataclasses.asdict(event)).encode()
@@ -101,13 +89,3 @@ def read(path: Path) -> Contents:
             fields: dict[str, Any] = json.loads(file.read(length))
             found.append(Event(**fields | {"count": count, "bytes": nbytes, "seconds": seconds}))
     return Contents(lineage, found)
-
-
-def is_held(path: Path) -> bool:
-    """Whether a journal's owner is still running."""
-    try:
-        with open(path, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

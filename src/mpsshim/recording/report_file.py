@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+from pathlib import Path
 from typing import Any
 
 from mpsshim.recording.events import Event
@@ -13,7 +14,7 @@ def is_stream(path: str) -> bool:
     """Whether it is a pipe, a terminal or the like, which can only be written to."""
     if not os.path.exists(path):
         return False
-    return not os.path.isfile(path) or any(_is_open_as(path, stream) for stream in (1, 2))
+    return not os.path.isfile(path) or any(is_open_as(path, stream) for stream in (1, 2))
 
 
 def events_since(path: str, time: float) -> list[Event]:
@@ -29,29 +30,24 @@ def write(path: str, report: dict[str, Any]) -> None:
     """Replace the file in one step, so that a reader never sees part of it."""
     text = json.dumps(report, indent=2) + "\n"
     if is_stream(path):
-        _write(path, text)
+        Path(path).write_text(text, "utf-8")
         return
     path = os.path.realpath(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.join(os.path.dirname(path), f".mpsshim-{os.urandom(8).hex()}")
     try:
-        _write(draft, text)
+        Path(draft).write_text(text, "utf-8")
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, draft)
         os.replace(draft, path)
     except OSError:  # the file may be writable although its folder is not
-        _write(path, text)
+        Path(path).write_text(text, "utf-8")
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
 
 
-def _write(path: str, text: str) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text)
-
-
-def _is_open_as(path: str, descriptor: int) -> bool:
+def is_open_as(path: str | Path, descriptor: int) -> bool:
     try:
         return os.path.samestat(os.stat(path), os.fstat(descriptor))
     except OSError:

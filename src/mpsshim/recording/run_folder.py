@@ -7,92 +7,77 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mpsshim.base import settings
-from mpsshim.recording import journal
+from mpsshim.recording import journal, presence, report_file
 
 if sys.platform != "win32":
     import fcntl
 
 
-class RunFolder:
-    """Processes join, leave and write the report only while they hold `locked()`."""
+def choices(report: str | None) -> list[str]:
+    """Where a new run may keep its journals, the best first. None of them is made.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def journal_of(self, member: str) -> Path:
-        return self.path / f"{member}.journal"
-
-    def journals(self) -> list[Path]:
-        try:
-            return sorted(self.path.glob("*.journal"))
-        except OSError:
-            return []
-
-    def is_in_use(self) -> bool:
-        return any(map(journal.is_held, self.journals()))
-
-    @contextlib.contextmanager
-    def locked(self, wait: bool = True) -> Iterator[None]:
-        """Make the folder if need be, and keep other processes out."""
-        if sys.platform == "win32":
-            raise OSError("Windows has no flock")
-        while True:  # the process that we wait for may remove the folder
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                self.path.mkdir(mode=0o700)
-            try:
-                handle = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            except FileNotFoundError:
-                continue
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                if self._is_open_as(handle):
-                    yield
-                    return
-            finally:
-                fcntl.flock(handle, fcntl.LOCK_UN)  # a fork may have copied the handle
-                os.close(handle)
-
-    def remove_if_unused(self) -> None:
-        if not self.is_in_use():
-            with contextlib.suppress(OSError):
-                for path in self.journals():
-                    path.unlink()
-                self.path.rmdir()
-
-    def _is_open_as(self, handle: int) -> bool:
-        try:
-            return os.path.samestat(os.fstat(handle), self.path.stat())
-        except FileNotFoundError:
-            return False
-
-
-def beside(report: str) -> RunFolder:
-    """The folder of all processes that write this report, related or not."""
-    path = Path(report)
-    return RunFolder(path.with_name(f".{path.name}.mpsshim"))
-
-
-def private(run: str) -> Iterator[RunFolder]:
-    """Places for a run that shares no report, the best first.
-
-    The cache comes before the temporary folder because `sweep` may clear what a kill leaves there.
+    All processes that write one report, related or not, share the folder beside it. The cache comes
+    before the temporary folder because `sweep` may clear what a kill leaves there.
     """
-    if (runs := _runs()).is_absolute():
-        yield RunFolder(runs / run)
-    import tempfile
+    name = os.urandom(8).hex()
+    temporary = os.environ.get("TMPDIR") or "/tmp"  # `tempfile` would try it by writing a file
+    folders = [_runs() / name, Path(temporary, f"mpsshim-{name}").absolute()]
+    if report:
+        folders.insert(0, Path(report).with_name(f".{Path(report).name}.mpsshim"))
+    return [str(folder) for folder in folders if folder.is_absolute()]
 
-    with contextlib.suppress(FileNotFoundError):
-        yield RunFolder(Path(tempfile.gettempdir(), f"mpsshim-{run}"))
+
+def journals(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.glob("*.journal"))
+    except OSError:
+        return []
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether a process is running that writes one of its journals, or will read one."""
+    lineages = (journal.read(path).lineage for path in journals(folder))
+    return any(presence.is_running(member) for lineage in lineages for member in lineage)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Make the folder if need be, and keep other processes from joining or leaving it."""
+    if sys.platform == "win32":
+        raise OSError("Windows has no flock")
+    while True:  # the process that we wait for may remove the folder
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+        try:
+            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            continue
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if report_file.is_open_as(folder, handle):
+                yield
+                return
+        finally:
+            fcntl.flock(handle, fcntl.LOCK_UN)  # a fork may have copied the handle
+            os.close(handle)
+
+
+def remove_if_unused(folder: Path) -> None:
+    if not is_in_use(folder):
+        with contextlib.suppress(OSError):
+            for path in journals(folder):
+                path.unlink()
+            folder.rmdir()
 
 
 def sweep() -> None:
     """Remove from the cache the folders of runs whose last process was killed."""
     with contextlib.suppress(OSError):
-        for folder in map(RunFolder, list(_runs().iterdir())):
-            with contextlib.suppress(OSError), folder.locked(wait=False):
-                folder.remove_if_unused()
+        for folder in list(_runs().iterdir()):
+            with contextlib.suppress(OSError), locked(folder, wait=False):
+                remove_if_unused(folder)
 
 
 def _runs() -> Path:
-    return settings.cache_folder() / "runs"
+    return settings.cache_folder() / "journals"  # in "runs", an older release would sweep them

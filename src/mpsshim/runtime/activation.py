@@ -25,7 +25,7 @@ def activate() -> None:
 
 
 def load_into_shell() -> None:
-    """The shim may have started before the shell did, or have been unloaded."""
+    """Turn the shim on in IPython. It may have started before the shell did, or been unloaded."""
     intent.note_request()
     notebook.install()
     manager.enable()

@@ -16,7 +16,6 @@ from mpsshim.runtime import intent, notebook, summary
 from mpsshim.runtime.report import Report, report
 
 _MULTIPROCESSING = "multiprocessing.util"
-_finished_in: int | None = None  # the process, since a fork copies this
 
 
 def install() -> None:
@@ -27,8 +26,8 @@ def install() -> None:
 
 
 def cancel() -> None:
-    """For the command line, whose own process has nothing to report."""
-    if member := _take_member():
+    """Leave the run without a word, as the command line's own process does."""
+    if member := child_processes.member:
         with member.leaving():
             pass
 
@@ -46,30 +45,21 @@ def _watch_workers(util: ModuleType) -> None:
 
 
 def _after_workers(action: Callable[[], None]) -> None:
-    """A finalizer of negative priority runs when multiprocessing has joined or ended its workers."""
+    """Act once multiprocessing has joined or ended its workers, as a negative priority means."""
     sys.modules[_MULTIPROCESSING].Finalize(None, action, exitpriority=-1)
 
 
 def _finish_worker() -> None:
-    """Its threads may still be recording, so a worker stays in the run if its parent reports."""
+    """Finish, unless the parent reports: the worker's threads may still be recording."""
     events.update_mirror()
-    member = child_processes.member()
+    member = child_processes.member
     if member is not None and not member.shares_stderr():
         _finish()
 
 
-def _take_member() -> Member | None:
-    """This process's membership, the first time that it is asked for."""
-    global _finished_in
-    if _finished_in == os.getpid():
-        return None
-    _finished_in = os.getpid()
-    return child_processes.member()
-
-
 def _finish() -> None:
-    member = _take_member()
-    if member is None or not member.has_entered:
+    member = child_processes.member
+    if member is None or not member.is_present:
         return
     events.update_mirror()
     if notebook.is_watched():
@@ -77,10 +67,10 @@ def _finish() -> None:
     with member.leaving():
         own = report()
         is_shown_elsewhere = member.shares_stderr() or notebook.is_watched()
-        text = None if is_shown_elsewhere else _last_words(own)
+        text = None if is_shown_elsewhere else _exit_summary(own)
         has_parent = member.has_parent()
         if text and has_parent:
-            events.record("mpsshim", "note", child_processes.TOLD)
+            events.record("mpsshim", "note", child_processes.PRINTED_SUMMARY)
         if not has_parent:
             _write(member, events.snapshot())
     if not (has_parent or member.run.report) and settings.path("MPSSHIM_REPORT"):
@@ -89,8 +79,8 @@ def _finish() -> None:
         say(text)
 
 
-def _last_words(own: Report) -> str | None:
-    """A program that died of an error may not have come to its use of the GPU."""
+def _exit_summary(own: Report) -> str | None:
+    """The text to print, if any. A program that died is not told that it left the GPU unused."""
     if settings.log_level() == "quiet":
         return None
     has_died = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
@@ -99,9 +89,9 @@ def _last_words(own: Report) -> str | None:
 
 
 def _write_where_asked_later(own: Report) -> None:
-    """The program set `MPSSHIM_REPORT` itself, so it joins that report's writers only now."""
+    """Join the writers of a report that the program itself named in `MPSSHIM_REPORT`, and write."""
     member = Member(child_processes.new_run())
-    member.enter()
+    member.arrive()
     for event in own.events:
         member.save(event)
     with member.leaving():

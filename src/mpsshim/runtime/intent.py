@@ -12,7 +12,7 @@ _asked_in: int | None = None  # the process, since a fork copies this
 
 
 def note_import() -> None:
-    """Called as `mpsshim` is first imported."""
+    """Note a request by name, unless `mpsshim` is being imported by Python's start-up."""
     importers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
     if importers.isdisjoint(_START_UP):
         note_request()

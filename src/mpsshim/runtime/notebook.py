@@ -28,8 +28,8 @@ def is_watched() -> bool:
 
 
 def show_what_is_new(is_last: bool = False) -> None:
-    """Children that printed a summary of their own are left out."""
-    whole = report_of(untold_only=True)
+    """Print the summary of entries not shown yet, here or by a child that printed its own."""
+    whole = report_of(skip_printed=True)
     new = Report([event for event in whole.entries if _identity(event) not in _shown])
     earlier = [event for event in whole.entries if _identity(event) in _shown]
     _shown.update(map(_identity, new.entries))
@@ -49,7 +49,7 @@ def _after_cell(result: Any) -> None:
 
 
 def _identity(event: Event) -> tuple[object, ...]:
-    """What is harmless is said once, and not again for each new line that does the same."""
+    """What makes an entry new. A harmless one is not new just because another line causes it."""
     message = messages.of(event)
     if message is not None and message.weight is messages.Weight.HARMLESS:
         return (message.name,)

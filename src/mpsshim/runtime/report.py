@@ -16,7 +16,7 @@ _NOTHING = "mpsshim has changed nothing."
 
 
 class Report:
-    """Findings come first, then changes by time on the CPU, by bytes and by count.
+    """The events, merged: findings first, then changes by time on the CPU, bytes and count.
 
     `events` has the changes, and `entries` the summary's notes as well.
     """
@@ -66,11 +66,13 @@ class Report:
 
 def report() -> Report:
     """What mpsshim has changed so far, in this process and its children."""
-    return report_of(untold_only=False)
+    return report_of(skip_printed=False)
 
 
-def report_of(untold_only: bool) -> Report:
-    found = events.snapshot() + events.notes() + child_processes.received(untold_only)
+def report_of(skip_printed: bool) -> Report:
+    found = events.snapshot() + events.notes()
+    if child_processes.member is not None:
+        found += child_processes.member.received(skip_printed=skip_printed)
     return Report(found + float64_work.verdict(found))
 
 

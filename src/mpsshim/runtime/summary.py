@@ -6,6 +6,7 @@ What may have changed a result comes first, then what to do, then where the work
 from collections.abc import Iterable
 
 from mpsshim.base import settings, shell, versions
+from mpsshim.patching import facts
 from mpsshim.recording import float64_work, formatting, gpu_use, messages
 from mpsshim.recording.events import Event
 from mpsshim.recording.messages import Message, Weight
@@ -30,20 +31,20 @@ def if_worth_saying(
     has_warning = any(message.weight is Weight.RESULT for message in _grouped(found))
     if not (trained_on_cpu or has_warning or (by_name and is_over)):
         return None
-    was_used = gpu_use.was_used(found + (earlier or []))
+    was_used = _was_used(found + (earlier or []))
     if was_used and (trained_on_cpu or has_warning):
         return text(found, earlier)
     is_passed_by = was_used is False and (trained_on_cpu or (by_name and is_over))
-    return f"mpsshim: {_NEVER_USED}." if is_passed_by and versions.mps_responds() else None
+    return f"mpsshim: {_NEVER_USED}." if is_passed_by and versions.mps_available() else None
 
 
 def text(found: list[Event], earlier: list[Event] | None = None) -> str:
-    """A notebook gives one cell's entries, and as `earlier` those that it has shown already."""
+    """The summary of a run or, given the `earlier` entries of a notebook, of one cell."""
     scope = "this run" if earlier is None else "this cell"
     earlier = earlier or []
     groups = _grouped(found)
     places = _grouped(found + _with(earlier, Weight.HARMLESS))  # these are new only once
-    was_used = gpu_use.was_used(found + earlier)
+    was_used = _was_used(found + earlier)
     is_passed_by = was_used is False and not _has_hosted_work(places) and versions.mps_available()
     harmless = [f"Harmless: {folded}."] if (folded := _harmless(groups)) else []
     listed, left_out = _listed(groups, room=MOST_LINES - 4 - len(harmless))
@@ -59,6 +60,13 @@ def text(found: list[Event], earlier: list[Event] | None = None) -> str:
     ]
     title = f"mpsshim: summary of {scope}{device} (the manual explains each [name])"
     return "\n  ".join(map(formatting.printable, [title, *lines]))
+
+
+def _was_used(found: list[Event]) -> bool | None:
+    """Whether the run had anything on the GPU; None if that is not known. It asks no device."""
+    if facts.TENSOR_IS_ON_GPU.holds or any(map(gpu_use.shows_use, found)):
+        return True
+    return False if gpu_use.always_watched or not versions.mps_available() else None
 
 
 def _grouped(found: Iterable[Event]) -> Groups:
@@ -118,7 +126,7 @@ def _verdict(groups: Groups, earlier: list[Event], listed: list[Event]) -> str:
 
 
 def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_by: bool) -> str:
-    """Each remedy once: those of the listed entries, and one for each other message."""
+    """The remedies, each once: those of the listed entries, and one for each other message."""
     remedies = [
         _remedy(message, event)
         for message, members in groups.items()
@@ -138,7 +146,7 @@ def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_
 
 
 def _remedy(message: Message, event: Event) -> str:
-    """It never asks for what is set already, or for what the user's own choice would overrule."""
+    """What to do about an event; never what is set already, or what the user has overruled."""
     advice, _ = formatting.split_advice(event)
     if message.remedy is not messages.KEEP_FLOAT64:
         return message.remedy or advice
