@@ -206,3 +206,39 @@ def test_a_packed_sequence_is_on_cuda_when_its_data_is():
     mpsshim.enable("cuda")
     packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 1)])
     assert packed.cuda().is_cuda and not packed.is_cuda
+
+
+def pause_in_a_backward_hook(action):
+    def hook(gradient):
+        with mpsshim.disabled():
+            action()
+
+    leaf = mps(1.0).requires_grad_()
+    leaf.register_hook(hook)
+    (2 * leaf).sum().backward()
+    assert leaf.grad.tolist() == [2]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("in_a_hook", [False, True])
+def test_a_pause_switches_off_each_way_to_name_cuda(way, in_a_hook):
+    def is_off():
+        assert not torch.cuda.is_available() and not mps(1.0).is_cuda
+        assert torch.cuda.default_generators == () and torch.Generator is torch._C.Generator
+        with pytest.raises((AssertionError, RuntimeError, TypeError, AttributeError)):
+            WAYS[way]()
+
+    mpsshim.enable()
+    mpsshim.enable("cuda")
+    if in_a_hook:
+        pause_in_a_backward_hook(is_off)
+    else:
+        with mpsshim.disabled():
+            is_off()
+    assert torch.cuda.is_available() and WAYS[way]().is_mps
+
+
+@pytest.mark.slow
+def test_the_first_call_that_names_cuda_gets_every_other_patch():
+    code = "import mpsshim, torch; print(torch.ones(1, dtype=torch.float64, device='cuda').dtype)"
+    assert run(code, MPSSHIM_CUDA=1).stdout == "torch.float32\n"

@@ -20,6 +20,7 @@ from planted_faults import (
 )
 
 import mpsshim
+from mpsshim import simulator
 
 pytestmark = pytest.mark.simulator  # they compare many steps with the CPU's
 on_cpu = functools.cache(functools.partial(train, "cpu"))
@@ -377,3 +378,23 @@ def test_the_command_and_its_summary(tmp_path):
     assert done.stdout.strip() == "True" and "model.py:5" in done.stderr
     assert "Set MPSSHIM_CONTIGUOUS_OPS=lgamma to" in done.stderr and "[repaired]" in done.stderr
     assert re.search(r"reproduction: \S+repro_lgamma\S+py", done.stderr)
+
+
+@keeps_strides
+def test_a_pause_lets_a_fault_through_also_inside_a_backward_hook():
+    x = ramp(2, 3) + 3
+    strided, expected, paused = x.to("mps").t(), x.t().digamma(), []
+
+    def compute_in_a_pause(gradient=None):
+        with mpsshim.disabled():
+            paused.append(strided.digamma().cpu())
+
+    with simulator.fault("gamma_strides"):
+        mpsshim.enable("heal")
+        leaf = mps(3.0).requires_grad_()
+        leaf.register_hook(compute_in_a_pause)
+        compute_in_a_pause()
+        (2 * leaf).sum().backward()
+        assert leaf.grad.tolist() == [2] and not findings()
+        assert [torch.allclose(result, expected) for result in paused] == [False, False]
+        same(strided.digamma(), expected)

@@ -243,3 +243,39 @@ def test_it_follows_new_threads_and_stops_when_disabled():
     thread.join()
     mpsshim.disable("verify")
     assert len(recorded()) == 1 and torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_a_pause_checks_nothing_also_inside_a_backward_hook():
+    def make_nan(x):
+        with mpsshim.disabled():
+            (-x).sqrt()
+
+    mpsshim.enable("verify")
+    leaf = mps(3.0).requires_grad_()
+    leaf.register_hook(make_nan)
+    make_nan(mps(3.0))
+    (2 * leaf).sum().backward()
+    assert leaf.grad.tolist() == [2] and not recorded()
+    mps(-3.0).sqrt()
+    assert [event.kind for event in recorded()] == ["finding"]
+
+
+def test_a_thread_that_starts_in_a_pause_is_checked_after_it():
+    mpsshim.enable("verify")
+    is_running, is_over = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (is_running.set(), is_over.wait(), mps(-3.0).sqrt()))
+    with mpsshim.disabled():
+        thread.start()
+        is_running.wait()
+    is_over.set()
+    thread.join()
+    assert [event.kind for event in recorded()] == ["finding"]
+
+
+@pytest.mark.slow
+def test_cond_works_in_a_pause():
+    mpsshim.enable("verify")
+    x = torch.tensor([-1.0])
+    with mpsshim.disabled():
+        assert torch.cond(x.sum() < 0, torch.sqrt, torch.exp, (x,)).isnan()
+    assert not recorded()

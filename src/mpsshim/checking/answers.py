@@ -91,7 +91,7 @@ def _where_it_succeeded(named: Kwargs, result: Tensor, info: Tensor) -> list[Ten
 
 @_form_of("sort topk kthvalue median nanmedian mode cummax cummin")
 def _with_picked_values(named: Kwargs, values: Tensor, *indices: Tensor) -> list[Tensor]:
-    """Among ties any index will do, once."""
+    """Replace indices by the values that they pick, since among ties any index will do, once."""
     if not indices or named.get("stable") or not named["self"].dim():
         return [values, *indices]
     source, dim, index = named["self"], named["dim"], indices[0]
@@ -149,7 +149,7 @@ def _lu_factor(named: Kwargs, factors: Tensor, pivots: Tensor, *info: Tensor) ->
 
 @_form_of("index_put _index_put_impl scatter index_copy put")
 def _where_written_once(named: Kwargs, result: Tensor) -> list[Tensor]:
-    """Of several values for one place, any may be the last."""
+    """Keep only the elements that are written once: of several values, any may be the last."""
     if named.get("accumulate") or "reduce" in named or "value" in named:
         return [result]
     writes = torch.zeros_like(result, dtype=torch.int64)

@@ -20,14 +20,8 @@ _LONGEST_OFFSET = 1024
 _LARGEST_BOUND = 1e4  # twice this fits in float16
 _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(
-        torch.float16,
-        torch.bfloat16,
-        torch.float32,
-        torch.float64,
-        torch.complex64,
-        torch.complex128,
-    ),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
 }
 
 
@@ -72,7 +66,7 @@ class Arguments(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`args` and `kwargs` hold a view for each of `operands`, and are never given to a kernel."""
+    """A call, copied to the CPU. `args` and `kwargs` view its `operands`, and reach no kernel."""
 
     op: OpOverload
     args: Args
@@ -150,7 +144,7 @@ class Case:
         return self._made(self.op, self.args, self.kwargs, vary) if replaced else self
 
     def _may_hold_anything(self, t: Tensor) -> bool:
-        """Integers may be indices or counts, unless they are an in-place op's target."""
+        """Whether random values are safe in an operand. Integers that are read may be indices."""
         return operands.is_inexact(t) or self.name.endswith("_")
 
     def _largest_bound(self) -> float:

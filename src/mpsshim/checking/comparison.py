@@ -84,7 +84,7 @@ class _Judge:
         return wrong
 
     def _precision(self, dtype: torch.dtype) -> _Precision:
-        """That of the coarsest dtype in the call."""
+        """The precision of the coarsest dtype in the call."""
         given = (operand.memory.dtype for operand in self._case.operands.values())
         return max(_PRECISIONS.get(each, _FLOAT32) for each in (dtype, *given))
 

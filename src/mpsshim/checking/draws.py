@@ -17,7 +17,7 @@ _FALSE_ALARM_RATE = 1e-12
 
 
 def are_implausible(case: Case, drawn: object) -> bool:
-    """A two-sample Kolmogorov-Smirnov test against the CPU, which draws from its own generator."""
+    """Whether random draws differ from the CPU's own, by a two-sample Kolmogorov-Smirnov test."""
     if not (isinstance(drawn, Tensor) and drawn.numel()) or drawn.is_complex():
         return False
     expected = _on_cpu(case, drawn)

@@ -23,7 +23,7 @@ def install(watcher: Watcher, edits: Edits) -> None:
 
 
 def _cond_in_python(watcher: Watcher, cond: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Older releases compile nothing under a mode, and an uncompiled `cond` loses gradients."""
+    """Choose the branch here: under a mode, the `cond` of older releases loses gradients."""
 
     def choose(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
         return (true_fn if pred else false_fn)(*operands)

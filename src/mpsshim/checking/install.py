@@ -24,6 +24,7 @@ def watch(edits: Edits, handler: Handler) -> None:
 @shared
 def _enter(edits: Edits) -> None:
     global _watcher
+    edits.stays = True  # the mode stays on in a pause, and passes every op through
     _watcher = Watcher()
     _watcher.__enter__()  # type: ignore[no-untyped-call]
     edits.on_undo(functools.partial(_leave, _watcher))
@@ -33,6 +34,6 @@ def _enter(edits: Edits) -> None:
 
 
 def _leave(watcher: Watcher) -> None:
-    """Other threads keep the mode, which has no handler left and passes every op through."""
+    """Take the mode off this thread. Others keep it, with no handler left."""
     if internals.current_mode() is watcher:
         watcher.__exit__(None, None, None)

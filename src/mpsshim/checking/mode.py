@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mpsshim.checking.patterns import computes_values, may_copy
+from mpsshim.patching import pause
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.internals import LightDispatchMode, OpOverload, schema_of
@@ -27,7 +28,7 @@ class _ThreadState(threading.local):
 
 
 class Watcher(LightDispatchMode):
-    """Handlers of a higher rank come first. Ops that only allocate or view memory skip them."""
+    """Gives the handlers, highest rank first, each op that does more than allocate or view."""
 
     supports_higher_order_operators = True
 
@@ -86,7 +87,7 @@ class Watcher(LightDispatchMode):
             if may_copy(op):
                 self._copying.add(id(op))
         try:
-            if types or self._thread.is_paused:
+            if types or pause.is_on or self._thread.is_paused:
                 return op(*args, **kwargs) if kwargs else op(*args)
             if computes:
                 return self._chain(op, args, kwargs or {})

@@ -47,7 +47,7 @@ class Pattern:
         return self.checks >= FIRST_CALLS and self._calls > self.checks + 1 and not self._is_new
 
     def count_call(self) -> bool:
-        """Returns whether this call is to be checked."""
+        """Count a call, and say whether it is to be checked."""
         self._calls += 1
         return self._calls >= self._due
 
@@ -61,7 +61,7 @@ class Pattern:
         self._due = 0
 
     def count_signature(self) -> None:
-        """A fault can begin at any size or offset, and not only where a class does."""
+        """Note a new exact signature, since a fault can begin at any size or offset in a class."""
         if self.checks < _MOST_EARLY_CHECKS:
             self._due, self._is_new = 0, True
 
@@ -74,7 +74,7 @@ class Patterns:
         self._by_class: dict[tuple[object, ...], Pattern] = {}
 
     def of(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Pattern | None:
-        """None for a call that cannot be checked, or has nothing to do with MPS."""
+        """The call's pattern; None if it cannot be checked, or has nothing to do with MPS."""
         parts: list[object] = [id(op)]
         with internals.without_torch_function():
             try:
@@ -109,7 +109,7 @@ class Patterns:
 
 
 def _describe(values: Any, parts: list[object]) -> None:
-    """This runs for every op, so the commonest types come first, and `isinstance` last."""
+    """Describe a call's values. For speed the commonest types come first, and `isinstance` last."""
     for value in values:
         kind = type(value)
         if kind in _PLAIN_TYPES:
@@ -142,7 +142,7 @@ def _class_of(value: Any) -> object:
 
 
 def _size_class(n: int) -> object:
-    """Kernels change their method at powers of two, and treat the remainder of a vector apart."""
+    """Class a size by its power of two and a vector's remainder, at which kernels change method."""
     return n if n <= _SMALL else (n.bit_length(), n.bit_count() == 1, n % 2 == 0, n % 4 == 0)
 
 
@@ -176,7 +176,7 @@ def may_copy(op: OpOverload) -> bool:
 
 
 def can_rerun(op: OpOverload) -> bool:
-    """Another package's op may have effects that must not happen twice."""
+    """Whether the op may run twice. Another package's may have effects that must not."""
     name = schema_of(op).name.partition("::")[2]
     is_known = op.namespace in ("aten", "torchvision") and op is not FROM_DATA
     return is_known and not name.startswith(_READS_STORAGE)

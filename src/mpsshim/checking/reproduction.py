@@ -106,11 +106,8 @@ def _tensor(index: int, like: torch.Tensor) -> str:
 
 def _source(case: Case, value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        index, (_, size, stride, offset, _) = (
-            list(case.operands).index(id(value)),
-            case.operands[id(value)],
-        )
-        return f"memory[{index}].as_strided({size}, {stride}, {offset})"
+        index, operand = list(case.operands).index(id(value)), case.operands[id(value)]
+        return f"memory[{index}].as_strided({operand.size}, {operand.stride}, {operand.offset})"
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(_source(case, item) for item in value)}]"
     if isinstance(value, torch.device):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.patching.edits import Edits
-from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch import first_use, internals, kernels, operands
 from mpsshim.pytorch.kernels import Native
 from mpsshim.recording import events
 
@@ -19,7 +19,7 @@ _PATCH = "grad_scaler"
 
 
 def apply(edits: Edits) -> None:
-    edits.wrap(torch.amp.GradScaler, "unscale_", _unscale)
+    first_use.deferred(edits).wrap(torch.amp.GradScaler, "unscale_", _unscale)
     kernels.intercept(
         edits, "aten::_amp_foreach_non_finite_check_and_unscale_", _check_and_unscale, rank=1
     )

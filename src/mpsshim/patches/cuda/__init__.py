@@ -8,6 +8,7 @@ import torch
 
 from mpsshim.base import versions
 from mpsshim.patches.cuda import distributed, namespace, placement, training
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 
 
@@ -18,6 +19,7 @@ def unneeded() -> str | None:
 
 
 def apply(edits: Edits) -> None:
+    facts.MPS_IS_USED.establish()  # the watch for "mps" lies outside the wrappers that read "cuda"
     placement.install(edits)
     namespace.install(edits)
     training.install(edits)

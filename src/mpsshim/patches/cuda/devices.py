@@ -44,7 +44,7 @@ def require_first(device: Any) -> None:
 
 
 def _is_one_of_several_ranks() -> bool:
-    """A rank may choose its GPU before it joins a group, so its launcher's marks count too."""
+    """Whether its group says so or, since it may choose its GPU first, its launcher's marks do."""
     distributed = torch.distributed
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_world_size() > 1

@@ -30,16 +30,13 @@ def install(edits: Edits) -> None:
         wrapper = functools.partial(_unless_from, {"torch"}, answer)
         for owner, name in itertools.product(_MODULES, names.split()):
             edits.wrap_if_present(owner, name, wrapper)
-    for name, make in (
-        ("Event", streams.Event),
-        ("Stream", streams.Stream),
-        ("CUDAGraph", _no_graphs),
-    ):
+    stand_ins = {"Event": streams.Event, "Stream": streams.Stream, "CUDAGraph": _no_graphs}
+    for name, make in stand_ins.items():
         edits.wrap(getattr(torch.cuda, name), "__new__", functools.partial(_new, make))
     edits.wrap(torch.cuda.device, "__init__", _device_context)
     internals.optional(edits, "generators", _share_generator)
     for name in ("range_push", "range_pop", "mark"):
-        edits.wrap(torch.cuda.nvtx, name, _nothing)
+        edits.wrap(torch.cuda.nvtx, name, streams.nothing)
 
 
 def _share_generator(edits: Edits) -> None:
@@ -63,10 +60,6 @@ def _new(make: Function, new: Function, cls: type, /, *args: Any, **kwargs: Any)
 def _device_context(init: Callable[[Any, Any], None], context: Any, /, device: Any) -> None:
     require_first(device)
     init(context, -1)  # a negative index makes the context do nothing
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
 
 
 def _for_device(answer: Callable[[], Any]) -> Function:
@@ -137,21 +130,16 @@ def _no_graphs(*args: Any, **kwargs: Any) -> None:
     refuse("CUDA graphs have no counterpart on MPS")
 
 
-def _has_bfloat16(*args: Any, **kwargs: Any) -> bool:
-    """Whether autocast takes bfloat16, which is what callers want to know."""
-    return quirks.autocast_supports_bfloat16()
-
-
 _AVAILABILITY: dict[str, Function] = {
     "is_available": lambda: True,
     "is_initialized": lambda: True,
     "device_count": lambda: 1,
-    "is_bf16_supported": _has_bfloat16,
+    "is_bf16_supported": lambda *args, **kwargs: quirks.autocast_supports_bfloat16(),
 }
 _ANSWERS: dict[str, Function] = {
-    "init ipc_collect set_stream reset_accumulated_memory_stats": _nothing,
+    "init ipc_collect set_stream reset_accumulated_memory_stats": streams.nothing,
     "current_device": lambda: 0,
-    "set_device": _for_device(_nothing),
+    "set_device": _for_device(streams.nothing),
     "stream": lambda *args, **kwargs: contextlib.nullcontext(),
     "synchronize": _for_device(torch.mps.synchronize),
     "manual_seed manual_seed_all": lambda seed: torch.mps.manual_seed(int(seed)),

@@ -41,11 +41,8 @@ def install(edits: Edits) -> None:
     edits.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     for name, dtype in arguments.DTYPES.items():
         if hasattr(torch.cuda, name):
-            edits.set(
-                torch.cuda,
-                name,
-                _TensorType(name, (), {"dtype": dtype, "__module__": "torch.cuda"}),
-            )
+            kind = _TensorType(name, (), {"dtype": dtype, "__module__": "torch.cuda"})
+            edits.set(torch.cuda, name, kind)
     edits.wrap(torch.serialization, "default_restore_location", _restore_location)
     edits.wrap(torch.UntypedStorage, "cuda", _storage_cuda)
     edits.wrap_if_present(torch.jit, "load", _load_script)

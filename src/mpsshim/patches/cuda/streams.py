@@ -11,8 +11,13 @@ import torch
 from mpsshim.pytorch.operands import MPS
 
 
+def nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
 class Event:
     __class__ = property(lambda self: torch.cuda.Event)
+    wait = synchronize = nothing
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.recorded_at: float | None = None
@@ -20,12 +25,6 @@ class Event:
     def record(self, stream: object = None) -> None:
         torch.mps.synchronize()
         self.recorded_at = time.perf_counter()
-
-    def wait(self, stream: object = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
 
     def query(self) -> bool:
         return True
@@ -39,21 +38,10 @@ class Event:
 class Stream:
     __class__ = property(lambda self: torch.cuda.Stream)
     device = MPS
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    __init__ = __exit__ = wait_stream = wait_event = nothing
 
     def __enter__(self) -> "Stream":
         return self
-
-    def __exit__(self, *error: object) -> None:
-        pass
-
-    def wait_stream(self, stream: object) -> None:
-        pass
-
-    def wait_event(self, event: object) -> None:
-        pass
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()

@@ -5,16 +5,12 @@ MPS device", even with one process (https://github.com/ultralytics/ultralytics/p
 Until a process group is made, the patch is one wrapper.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
+from mpsshim.patches.distributed import groups
 from mpsshim.patching.edits import Edits
-from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, process_groups
+from mpsshim.pytorch import internals
 
 
 def unneeded() -> str | None:
@@ -23,41 +19,7 @@ def unneeded() -> str | None:
 
 def apply(edits: Edits) -> None:
     internals.require("distributed", "Python kernels")
-
-    @functools.cache
-    def install() -> None:
-        edits.optional("collectives", _install)
-
-    edits.wrap(*process_groups.NEW_GROUP, functools.partial(_new_group, install))
-    for group in process_groups.existing_groups():
-        _serve(install, group)
-
-
-def _install(edits: Edits) -> None:
-    from mpsshim.patches.distributed import calls, pending  # not at `import torch`
-
-    pending.install(edits)
-    calls.install(edits)
-    edits.wrap(*process_groups.DEVICE_MODULE, _device_module)
-
-
-def _device_module(find: Function, /, device_type: str = "cuda") -> Any:
-    """A device mesh would choose each rank's GPU through functions that `torch.mps` lacks."""
-    return None if device_type == "mps" else find(device_type)
-
-
-def _new_group(install: Callable[[], None], make: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if getattr(kwargs.get("device_id"), "type", None) == "mps":
-        kwargs["device_id"] = None  # it asks for an early connection, which gloo always makes
-    group, store = make(*args, **kwargs)
-    _serve(install, group)
-    return group, store
-
-
-def _serve(install: Callable[[], None], group: object) -> None:
-    """A rank that is not in a new group gets a number in its place."""
-    if isinstance(group, dist.ProcessGroup) and process_groups.share_gloo(group):
-        install()
+    groups.install(edits)
 
 
 def probe() -> None:

@@ -13,9 +13,10 @@ import torch.distributed as dist
 
 from mpsshim.dtypes.hosted.tensor import Hosted
 from mpsshim.patches.distributed import pending, staging
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, kernels, operands, process_groups
+from mpsshim.pytorch import first_use, internals, kernels, operands, process_groups
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
 from mpsshim.pytorch.process_groups import Kind, gloo_groups
@@ -23,21 +24,26 @@ from mpsshim.recording import events
 
 
 def install(edits: Edits) -> None:
+    later = first_use.deferred(edits)
     for kind, names in process_groups.METHODS.items():
         for name in names.split():
-            edits.wrap_if_present(dist.ProcessGroup, name, functools.partial(_method, name, kind))
-    edits.wrap(dist.ProcessGroup, "barrier", _barrier)
+            later.wrap_if_present(dist.ProcessGroup, name, functools.partial(_method, name, kind))
+    edits.wrap(dist.ProcessGroup, "barrier", _barrier)  # torch chooses MPS for it unasked
     for kind, names in process_groups.OPS.items():
         for name in filter(internals.is_op, (f"c10d::{name}" for name in names.split())):
             kernels.intercept(edits, name, functools.partial(_kernel, kind))
     sparse_gradients = functools.partial(_kernel, Kind.REDUCE)
     kernels.intercept(edits, "c10d::allreduce_", sparse_gradients, backend="SparseMPS")
+    edits.when(facts.MPS_IS_USED, _bypass_hosted_handler)
+
+
+def _bypass_hosted_handler(edits: Edits) -> None:
+    """Keep calls from the hosted tensor's handler, which cannot tell what they write, or when."""
     if check := getattr(dist.distributed_c10d, "has_torch_function", None):
         edits.set(dist.distributed_c10d, "has_torch_function", functools.partial(_unhosted, check))
 
 
 def _unhosted(has_torch_function: Function, arguments: Args) -> Any:
-    """Keep calls from the hosted tensor's handler, which cannot tell what they write, or when."""
     return has_torch_function([value for value in arguments if not isinstance(value, Hosted)])
 
 

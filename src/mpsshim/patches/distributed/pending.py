@@ -4,17 +4,17 @@ Two threads must not use MPS at once, so nothing is left to gloo's threads. The 
 own `Work` and future, and each method that shows a call to be done writes its results first.
 """
 
-import threading
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from mpsshim.base import locks
 from mpsshim.patches.distributed.staging import Staging
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import process_groups
+from mpsshim.pytorch import first_use, process_groups
 
 
 class _Call:
@@ -22,7 +22,7 @@ class _Call:
         self.work, self.staging = work, staging
         self.futures: list[Any] = []
         self.group = None if group is None else weakref.ref(group)
-        self.lock = threading.Lock()
+        self.lock = locks.new_lock()
         self.has_succeeded = False  # in gloo
 
     def finish(self) -> None:
@@ -41,6 +41,8 @@ _calls: dict[int, _Call] = {}  # in order, by the id of the `Work` and of each o
 
 
 def install(edits: Edits) -> None:
+    edits = first_use.deferred(edits)
+    edits.stays = True  # a call that began before a pause may be waited for inside it
     edits.wrap(dist.Work, "wait", _wait)
     edits.wrap(dist.Work, "get_future", _get_future)
     edits.wrap(dist.Work, "is_completed", _poll)
@@ -110,7 +112,7 @@ def _poll(is_done: Function, handle: Any, /) -> Any:
 
 
 def _after_settling(method: Function, handle: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A callback may use the GPU, so it is added only when it will run at once, in this thread."""
+    """Finish the call first. A callback, which may use the GPU, then runs in this thread."""
     _settle(handle)
     return method(handle, *args, **kwargs)
 

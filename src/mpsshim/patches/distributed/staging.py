@@ -19,7 +19,7 @@ def is_needed(arguments: Any) -> bool:
 
 
 class Staging:
-    """Stand-ins are contiguous, since gloo takes a tensor's memory to be.
+    """Gives one call its stand-ins, which are contiguous, since gloo takes memory to be.
 
     A rank that is alone in its group copies nothing to the CPU. gloo gets uninitialized stand-ins,
     so that it still checks the call, and the inputs go to the outputs where they are.
@@ -40,7 +40,7 @@ class Staging:
             return operands.map_tensors(lambda t: self._stand_in(t, is_read=True), value)
 
     def results(self, value: Any, is_read: bool, is_written: bool) -> Any:
-        """The same for the argument that holds the call's results."""
+        """The argument that holds the call's results, with stand-ins for its tensors."""
 
         def stage(t: Tensor) -> Tensor:
             stand_in = self._stand_in(t, is_read)

@@ -29,7 +29,7 @@ class Healer:
         self._reported: set[tuple[str, Remedy | None, bool]] = set()
 
     def handle(self, proceed: Proceed, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """This is the innermost handler, so it calls the op itself."""
+        """Run an op with its remedy, if any. As the innermost handler, this calls the op itself."""
         pattern = self._patterns.of(op, args, kwargs)
         if pattern is None:
             return op(*args, **kwargs)
@@ -82,7 +82,7 @@ class Healer:
         return result
 
     def _report(self, fault: Fault, remedy: Remedy | None, is_late: bool) -> None:
-        """One finding for each op and remedy, however many of its patterns are faulty."""
+        """Record one finding for each op and remedy, however many of its patterns are faulty."""
         name = operands.name_of(fault.case.op)
         is_late = is_late and not fault.is_refusal
         if (name, remedy, is_late) in self._reported:
@@ -107,7 +107,7 @@ class Healer:
 
 
 def _ask_cpu(case: Case, pattern: Pattern) -> Question | None:
-    """None if the CPU refuses the call too, or has no such kernel."""
+    """The case with the CPU's answer; None if the CPU refuses it too, or has no such kernel."""
     if not answers.has_one(case):
         return Question(case, None)
     try:

@@ -34,7 +34,7 @@ def _on_cpu(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _on_cpu_by_flat_copies(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """For a fault in the copies that the other remedies are made of."""
+    """Run the op on the CPU without the strided copies of the other remedies, which may be faulty."""
     started = time.perf_counter()
     originals: dict[int, Tensor] = {}
 

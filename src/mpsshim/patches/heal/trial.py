@@ -31,7 +31,7 @@ class Fault(NamedTuple):
 
 
 def may_repair(error: Exception) -> bool:
-    """A dtype that MPS lacks is left to the wrappers above, which know the float64 mode."""
+    """Whether the error is heal's to repair. A dtype that MPS lacks is for the float64 mode."""
     return not (
         isinstance(error, StrictError)
         or errors.is_device_failure(error)

@@ -10,14 +10,14 @@ import torch
 
 from mpsshim.patches.processes import forks, loaders, pickling, receivers, senders, shared_memory
 from mpsshim.patching.edits import Edits
-from mpsshim.pytorch import internals, workers
+from mpsshim.pytorch import first_use, internals, workers
 
 
 def apply(edits: Edits) -> None:
     internals.require(workers.PART)
     pickling.install(edits)
     shared_memory.install(edits)
-    senders.install(edits)
+    senders.install(first_use.deferred(edits))
     receivers.install(edits)
     loaders.install(edits)
     internals.optional(edits, "Python kernels", forks.install)

@@ -5,20 +5,19 @@ views of one storage arrive as views of one storage, and a small view of a large
 Bytes, unlike shared memory, need no sender that is still running, and leak nothing if never read.
 """
 
-import os
-import threading
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mpsshim.base import locks
 from mpsshim.patches.processes import forks
 from mpsshim.pytorch import internals
 from mpsshim.pytorch.operands import CPU, MPS
 
 _ALIGNMENT = 16  # gaps are left out in multiples of the largest element's size
 
-_lock = threading.RLock()  # a pool sends in one thread and receives in another; MPS bears only one
+_lock = locks.new_lock()  # a pool sends in one thread and receives in another; MPS bears only one
 
 
 class View(NamedTuple):
@@ -53,7 +52,7 @@ def pack(items: list[Item]) -> list[Block]:
 
 
 def unpack(blocks: list[Block]) -> dict[int, Tensor]:
-    """Plain tensors, by slot. Those that cannot be on the real device are on the CPU."""
+    """Rebuild the plain tensors, by slot. Those that cannot be on the real device are on the CPU."""
     found = {}
     with _lock, internals.without_torch_function():
         for block in blocks:
@@ -99,12 +98,3 @@ def _reach(t: Tensor) -> range:
     first = int(t.storage_offset())
     last = first + sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
     return range(first * t.element_size(), (last + 1) * t.element_size())
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -12,14 +12,22 @@ from torch import Tensor
 
 from mpsshim.dtypes.hosted.tensor import Hosted
 from mpsshim.patches.processes import pickling
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, workers
+from mpsshim.pytorch import first_use, internals, workers
 
 _for_batches: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def install(edits: Edits) -> None:
+    later = first_use.deferred(edits)
+    later.wrap(Tensor, "new", _new)
+    later.wrap(*workers.PIN_BATCH, _pin)
+    edits.when(facts.MPS_IS_USED, _keep_batches_on_the_device)
+
+
+def _keep_batches_on_the_device(edits: Edits) -> None:
     new_shared = getattr(*workers.NEW_SHARED_STORAGE).__func__
 
     def new_storage(cls: type, size: int, *, device: Any = "cpu") -> Any:
@@ -30,12 +38,10 @@ def install(edits: Edits) -> None:
         return storage
 
     edits.set(*workers.NEW_SHARED_STORAGE, classmethod(new_storage))
-    edits.wrap(Tensor, "new", _new)
-    edits.wrap(*workers.PIN_BATCH, _pin)
 
 
 def _new(new: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """A hosted tensor cannot lie in the device's memory, so its batch gets memory of its own."""
+    """Give a batch of hosted tensors memory of its own, since it cannot lie in the device's."""
     if isinstance(t, Hosted) and args and torch.is_storage(args[0]):
         is_typed = isinstance(args[0], torch.TypedStorage)
         storage = internals.untyped(args[0]) if is_typed else args[0]

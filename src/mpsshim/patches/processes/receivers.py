@@ -7,8 +7,7 @@ the real ones when the program fetches a result, or a callback is given one.
 
 import concurrent.futures
 import functools
-import os
-import threading
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpsshim.base import locks
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, workers
 
-_active: dict[str, None] = {}  # has an entry while the patch is on
-_lock = threading.RLock()
+fetches_upload = False  # a message may arrive while the patch is off
+_lock = locks.new_lock()
 _waiting: list[tuple[Tensor, Callable[[], Tensor]]] = []
 
 
@@ -37,6 +37,8 @@ class Awaited(Tensor):
 
 
 def install(edits: Edits) -> None:
+    """Wrap the fetches at once, since one may bring a process its first MPS tensor."""
+
     def cover_pools(module: types.ModuleType) -> None:
         edits.wrap(module.ApplyResult, "__init__", _init_result)
         edits.wrap(module.ApplyResult, "get", _fetch)
@@ -46,14 +48,14 @@ def install(edits: Edits) -> None:
     def cover_executors(module: types.ModuleType) -> None:
         edits.wrap(concurrent.futures.Future, "result", _fetch)
 
-    edits.put(_active, edits.name, None)
+    edits.set(sys.modules[__name__], "fetches_upload", True)
     edits.on_undo(upload)
     edits.when_imported("multiprocessing.pool", cover_pools)
     edits.when_imported("concurrent.futures.process", cover_executors)
 
 
 def now_or_later(make: Callable[[], Tensor]) -> Tensor:
-    if not (_active and workers.is_collecting_results()):
+    if not (fetches_upload and workers.is_collecting_results()):
         return make()
     with internals.without_torch_function():
         awaited = torch.empty(0, device="cpu")
@@ -89,12 +91,3 @@ def _init_result(
 def _call_back(callback: Function, value: object) -> None:
     upload()
     callback(value)
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.patches.processes import forks, pickling
-from mpsshim.patching import facts
+from mpsshim.patches.processes import pickling
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.recording import callsites
@@ -71,9 +70,7 @@ def install(edits: Edits) -> None:
 
 
 def _holds_mps_tensor(obj: object) -> bool:
-    """Follow references as the garbage collector does. Pickling, to find out, has side effects."""
-    if not (forks.device_exists() or facts.HOSTED.holds):
-        return False
+    """Look for one as the garbage collector would. Pickling, to find out, has side effects."""
     level, seen = [obj], set[int]()
     while level:
         if any(issubclass(type(x), Tensor) and pickling.is_on_mps(x) for x in level):  # type: ignore[arg-type]
@@ -120,14 +117,14 @@ def _apply(
 
 
 def _map(method: Function, /, func: Any, iterable: Any, *rest: Any, **options: Any) -> Any:
-    """Any other iterable may be endless or lazy, and is left for the pool to read."""
+    """Copy the tensors of a list, tuple or tensor now. Any other iterable may be endless or lazy."""
     if isinstance(iterable, (list, tuple, Tensor)) and _holds_mps_tensor(iterable):
         iterable = list(map(_copied, iterable))
     return method(_copied(func), iterable, *rest, **options)
 
 
 def _wait_for_map(method: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """The caller waits, so the pool may copy in its own thread, and needs memory for one chunk."""
+    """Note the caller's line. While it waits the pool may copy, a chunk at a time, in its thread."""
     sites = callsites.locate()
     pickling.waiting_callers.append(sites)
     try:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mpsshim.dtypes.hosted.tensor import Hosted
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import first_use, internals
 from mpsshim.recording import callsites, events
 
 _WARNING = (
@@ -22,31 +22,35 @@ _WARNING = (
     "shared on the CPU, or send it again after each change."
 )
 
-_shared_parameters: dict[str, None] = {}  # has an entry once a CPU parameter has been shared
+_has_shared_a_parameter = False
 
 
 def install(edits: Edits) -> None:
-    edits.on_undo(_shared_parameters.clear)
+    """Wrap the tensor's method at once, since a model may be shared before it goes to MPS."""
+    global _has_shared_a_parameter
+    _has_shared_a_parameter = False
     edits.wrap(Tensor, "share_memory_", functools.partial(_share_tensor, edits))
-    edits.wrap(torch.UntypedStorage, "share_memory_", functools.partial(_share_storage, edits))
+    later = first_use.deferred(edits)
+    later.wrap(torch.UntypedStorage, "share_memory_", functools.partial(_share_storage, edits))
 
 
 def note_sent_parameter() -> None:
-    """Warn if it may have been shared on the CPU, as in `model.share_memory().to("mps")`."""
-    if _shared_parameters:
+    """Warn of sending a parameter that may have been shared, as by `share_memory().to("mps")`."""
+    if _has_shared_a_parameter:
         what = "a parameter was sent to another process as a copy"
         events.record("processes", "note", what, message="not-shared")
         _warn()
 
 
 def _share_tensor(edits: Edits, share: Function, t: Tensor, /) -> Any:
+    global _has_shared_a_parameter
     with internals.without_torch_function():
         on_mps = isinstance(t, Hosted) or t.is_mps
     if on_mps:
         _decline(edits)
         return t
     if isinstance(t, nn.Parameter):
-        _shared_parameters[edits.name] = None
+        _has_shared_a_parameter = True
     return share(t)
 
 

@@ -4,13 +4,9 @@ Without it, a wrong kernel shows only as a model that does not learn. Opt-in, si
 passes through Python and waits for the GPU.
 """
 
-import functools
-from typing import Any
-
 import torch
 
 from mpsshim.base import versions
-from mpsshim.checking import install
 from mpsshim.patches.verify.verifier import Verifier
 from mpsshim.patching.edits import Edits
 from mpsshim.recording import events
@@ -21,18 +17,9 @@ def unneeded() -> str | None:
 
 
 def apply(edits: Edits) -> None:
-    verifier = Verifier()
-    install.watch(edits, verifier.handle)
-    edits.wrap(torch.amp.GradScaler, "scale", functools.partial(_scale, verifier))
+    Verifier().install(edits)
 
 
 def probe() -> None:
     torch.tensor([-1.0], device="mps").sqrt()
     assert any(event.kind == "finding" for event in events.snapshot())
-
-
-def _scale(verifier: Verifier, scale: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A gradient scaler lets gradients overflow on purpose, and skips those steps."""
-    if scaler.is_enabled():
-        verifier.nans.expects_overflow = True
-    return scale(scaler, *args, **kwargs)

@@ -36,10 +36,8 @@ def nan_report(
         verdict, advice = f"{made}; the CPU does not, so this is a kernel bug", _avoidance(case)
     elif not is_finite:
         advice = "look for an earlier overflow, division by zero or mask of infinities"
-        verdict, advice = (
-            made,
-            f"{advice}; if a float64 value overflowed as float32, {_KEEP_FLOAT64}",
-        )
+        verdict = made
+        advice += f"; if a float64 value overflowed as float32, {_KEEP_FLOAT64}"
     elif on_cpu is None:
         verdict, advice = f"{made}; it cannot be run again on the CPU", "check the op's inputs"
     elif in_float64 is False:

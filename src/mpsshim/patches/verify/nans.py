@@ -27,7 +27,7 @@ _NAN_DTYPES = {
 
 
 class NanWatch:
-    """The first op that makes a NaN is reported at once, as is each faulty kernel.
+    """Reports the first op that makes a NaN at once, and likewise each faulty kernel.
 
     Later NaNs are often harmless, as is one that came with the data or from an overflow that a
     gradient scaler expects. They are remembered, and reported if a parameter becomes NaN.
@@ -123,7 +123,7 @@ def has_nan(values: Iterable[Any]) -> bool:
 
 
 def _rerun_has_nan(case: Case, run: Callable[[Case], list[Tensor] | None]) -> bool | None:
-    """None if the call cannot be made again, or would give other values."""
+    """Whether a rerun gives a NaN; None if there can be none, or it would give other values."""
     if not patterns.can_rerun(case.op) or patterns.is_random(case.op, case.args, case.kwargs):
         return None
     try:
@@ -150,7 +150,7 @@ def _is_finite(values: Iterable[Any]) -> bool:
 
 
 def _can_hold_nan(t: Tensor) -> bool:
-    """The CPU is watched too: it computes the exact float64 tensors, and prepares the data."""
+    """Whether to watch a tensor, also on the CPU, which computes exact float64 and prepares data."""
     return t.dtype in _NAN_DTYPES and (t.is_mps or t.is_cpu) and operands.has_values(t)
 
 

@@ -2,12 +2,16 @@
 
 from typing import Any
 
-from mpsshim.checking import answers, comparison, rerun
+import torch
+
+from mpsshim.checking import answers, comparison, install, rerun
 from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.mode import Proceed, hidden
 from mpsshim.checking.patterns import Patterns
 from mpsshim.patches.verify import findings
 from mpsshim.patches.verify.nans import NanWatch
+from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
@@ -15,17 +19,27 @@ from mpsshim.pytorch.operands import Args, Kwargs
 
 class Verifier:
     def __init__(self) -> None:
-        self.nans = NanWatch()
+        self._nans = NanWatch()
         self._patterns = Patterns()
         self._disagreed: set[str] = set()
 
-    def handle(self, proceed: Proceed, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    def install(self, edits: Edits) -> None:
+        install.watch(edits, self._handle)
+        edits.wrap(torch.amp.GradScaler, "scale", self._scale)
+
+    def _scale(self, scale: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Expect overflow, which a gradient scaler causes on purpose, skipping those steps."""
+        if scaler.is_enabled():
+            self._nans.expects_overflow = True
+        return scale(scaler, *args, **kwargs)
+
+    def _handle(self, proceed: Proceed, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         with hidden():
             case = self._sample(op, args, kwargs)
-            saved = self.nans.save_targets(op, args, kwargs)
+            saved = self._nans.save_targets(op, args, kwargs)
         result = proceed(op, args, kwargs)
         with hidden():
-            self.nans.check(op, args, kwargs, result, saved)
+            self._nans.check(op, args, kwargs, result, saved)
             if case is not None and can_hold(result):
                 self._compare(case, args, kwargs, result)
         return result
