@@ -103,7 +103,7 @@ def mode(patch: str) -> Mode | None:
 
 
 def float64_mode() -> Float64Mode:
-    """`1` and `0` answer the question "float64?", so they mean `exact` and `narrow`."""
+    """The mode that `MPSSHIM_FLOAT64` asks for, where `1` means `exact` and `0` means `narrow`."""
     chosen = _choice("MPSSHIM_FLOAT64", FLOAT64_MODES, on="exact", off="narrow")
     return chosen or "auto"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def current() -> Any:
-    """None outside IPython, which is never imported for this."""
+    """The running shell, or None. IPython is never imported for this."""
     return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 

@@ -57,7 +57,7 @@ def mps_responds() -> bool:
 
 
 def is_cuda_build() -> bool:
-    """Asks the build: asking for a device would initialise CUDA, which forks do not survive."""
+    """Whether torch was built for CUDA. Asking for a device would start CUDA, which breaks forks."""
     return bool(getattr(sys.modules.get("torch.version"), "cuda", None))
 
 
@@ -83,12 +83,12 @@ def macos_version() -> str | None:
 
 
 def is_simulated() -> bool:
-    """MPS anywhere but on macOS is a simulation, ours or another."""
+    """Whether MPS is a simulation, ours or another, as it is anywhere but on macOS."""
     return sys.platform != "darwin" and mps_available()
 
 
 def _system_macos() -> tuple[int, int] | None:
-    """None if the system does not say. To an old Intel Python, every macOS from 11 is 10.16."""
+    """The system's version of macOS, if it says. To an old Intel Python, each from 11 is 10.16."""
     import platform
 
     major, minor, *_ = (int(part or 0) for part in f"{platform.mac_ver()[0]}.".split("."))

@@ -85,13 +85,9 @@ def _device_problem(system: Record) -> str | None:
 
 def _probe(patch: Patch) -> Record:
     """Run a patch's probe with all patches off, then with this one alone."""
+    keys = ("patch", "verdict", "without_patch", "with_patch")
     if not is_installed(patch):
-        return {
-            "patch": patch.name,
-            "verdict": "not installed",
-            "without_patch": None,
-            "with_patch": None,
-        }
+        return dict(zip(keys, (patch.name, "not installed", None, None), strict=True))
     alone = {settings.variable_of(name): "off" for name in discovery.discover().patches}
     alone[settings.variable_of(patch.name)] = "on" if patch.default == "off" else "auto"
     outcomes = []
@@ -102,12 +98,7 @@ def _probe(patch: Patch) -> Record:
     verdict = "not needed" if without == "passes" else "fixed"
     if with_patch != "passes":
         verdict = "no probe" if with_patch == "no probe" else "broken"
-    return {
-        "patch": patch.name,
-        "verdict": verdict,
-        "without_patch": without,
-        "with_patch": with_patch,
-    }
+    return dict(zip(keys, (patch.name, verdict, without, with_patch), strict=True))
 
 
 def _assumptions() -> list[Record]:

@@ -42,7 +42,7 @@ def activation_problem() -> str | None:
 
 
 def sitecustomize_problem() -> str | None:
-    """Python runs the first `sitecustomize` on its path, and ours may not be that one."""
+    """Which `sitecustomize` hides the one that imports mpsshim, since Python runs only the first."""
     places = (
         Path(entry, name)
         for entry in sys.path[1:]

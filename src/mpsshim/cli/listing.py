@@ -32,7 +32,7 @@ def is_installed(patch: Patch) -> bool:
 
 
 def _print_patches() -> None:
-    """A row for each, and below the row what the patch does."""
+    """Print a row for each patch, and below the row what it does."""
     patches, broken = discovery.discover()
     rows, texts = [], []
     for name, patch in patches.items():

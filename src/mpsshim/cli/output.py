@@ -7,7 +7,7 @@ _WIDEST = 100  # longer lines are hard to read
 
 
 def print_wrapped(text: str, label: str = "", indent: int = 0) -> None:
-    """A paragraph, indented, with a label in the margin of its first line.
+    """Print a paragraph, indented, with a label in the margin of its first line.
 
     Paths and names are never broken, so that they can be copied.
     """
@@ -24,7 +24,7 @@ def print_wrapped(text: str, label: str = "", indent: int = 0) -> None:
 
 
 def print_pairs(pairs: list[tuple[str, str]]) -> None:
-    """Labels in one column, and their texts in another."""
+    """Print labels in one column, and their texts in another."""
     indent = max((len(label) for label, _ in pairs), default=0) + 4
     for label, text in pairs:
         print_wrapped(text, f"  {label}", indent)
