@@ -1,11 +1,15 @@
-"""Programs written against release 0.1.0 keep working. Add to this file; do not adapt it."""
+"""Programs written against release 0.1.0, or commit dcf9e6e, keep working.
+
+Add to this file; do not adapt it.
+"""
 
 import importlib.metadata
 import json
 import os
 
 import pytest
-from helpers import SIMULATED, command, script
+import torch
+from helpers import ROOT, SIMULATED, command, run, script
 
 import mpsshim
 from mpsshim.base import settings
@@ -47,8 +51,6 @@ def test_patch_takes_its_fields_by_position():
 
 @pytest.mark.simulator
 def test_the_simulator_under_its_first_name():
-    import torch
-
     from mpsshim import simulator
     from mpsshim.simulator import SimulatorError, convolution_limit, counts, fault, start
 
@@ -71,7 +73,7 @@ def test_entry_points():
     "words", [["--version"], ["list", "-h"], ["demo", "-h"], ["doctor", "--json", "-h"]]
 )
 def test_subcommands(words, capsys):
-    from mpsshim.cli import _parser
+    from mpsshim.cli.command import _parser
 
     with pytest.raises(SystemExit) as stop:
         _parser().parse_args(words)
@@ -82,6 +84,7 @@ def test_pytest_flags(pytestconfig):
     assert pytestconfig.getoption("--mps-simulate") is pytestconfig.getoption("--mps-shim") is False
 
 
+@pytest.mark.slow
 def test_a_third_party_patch_run_by_the_command_and_its_report(tmp_path):
     script(tmp_path / "old-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: old\nVersion: 1")
     script(tmp_path / "old-1.dist-info/entry_points.txt", "[mpsshim.patches]\nold = old_mps:PATCH")
@@ -150,3 +153,135 @@ def test_a_third_party_patch_run_by_the_command_and_its_report(tmp_path):
         4,
         "no",
     ]
+
+
+# What dcf9e6e added.
+
+CHECKPOINT = ROOT / "tests/runtime/released/dcf9e6e.pt"  # see make_checkpoint.py beside it
+FINE = torch.tensor([1 + 2**-40, 1e-300, -3.0], dtype=torch.float64)
+SAVED = {
+    "float64": FINE,
+    "view": FINE[1:],
+    "complex128": FINE * 1j,
+    "parameter": FINE,
+    "sparse": torch.diag(FINE).to_sparse(),
+    "float32": torch.tensor([0.5, 2.0]),
+    "cpu": FINE,
+}
+
+
+def test_names_of_dcf9e6e():
+    patches = """torch_float64 sparse processes distributed gpu_use kornia botorch gpytorch mace pot
+        torchdiffeq heal"""
+    variables = {"MPSSHIM", "MPSSHIM_FLOAT64", "MPSSHIM_CONTIGUOUS_OPS"}
+    simulator = "NEWEST_MACOS SimulatedAbort array_limit device_was_created surviving_aborts"
+    assert {"Edits", "float64"} <= set(mpsshim.__all__)
+    assert set(patches.split()) <= set(mpsshim.status())
+    assert variables <= {variable.name for variable in settings.VARIABLES}
+    assert {"Event", "clear", "record", "snapshot"} <= set(dir(mpsshim.events))
+    assert set(simulator.split()) <= set(dir(mpsshim.simulator))
+    assert {"events", "summary", "to_dict", "_repr_html_"} <= set(dir(mpsshim.report()))
+    patch = mpsshim.Patch(*"abcd", "", "auto", "", "==1.*", "on-pypi", True)
+    assert (patch.tested, patch.distribution, patch.serves_cuda) == ("==1.*", "on-pypi", True)
+
+
+@pytest.mark.slow
+def test_the_flags_of_dcf9e6e_with_a_module(tmp_path):
+    code = """
+        import mpsshim, torch
+        print(torch.ones(1, dtype=torch.float64).to("mps").dtype, mpsshim.status()["heal"].state)
+    """
+    script(tmp_path / "program.py", code)
+    done = command(
+        "-m", "mpsshim", "run", "--float64", "exact", "--heal", "-m", "program", cwd=tmp_path
+    )
+    assert done.stdout == "torch.float64 applied\n"
+
+
+@pytest.mark.slow
+def test_a_third_party_patch_of_dcf9e6e_is_wholly_off_inside_disabled(tmp_path):
+    script(tmp_path / "lib-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: lib\nVersion: 1")
+    script(tmp_path / "lib-1.dist-info/entry_points.txt", "[mpsshim.patches]\nlib = lib_mps:PATCH")
+    script(tmp_path / "lib.py", "limit, table, hooks = 0, {}, []\ndef double(x): return 2 * x")
+    script(
+        tmp_path / "lib_mps/__init__.py",
+        """
+        from mpsshim import Patch
+        PATCH = Patch("lib", "adds one", code="lib_mps.patch", target="lib", tested="==1.*")
+        """,
+    )
+    script(
+        tmp_path / "lib_mps/patch.py",
+        """
+        import lib
+
+        def unneeded():
+            return None
+
+        def apply(edits):
+            def plus_one(original, x):
+                edits.record("workaround", "added one", nbytes=4)
+                return original(x) + 1
+
+            def fails(part):
+                part.set(lib, "limit", -1)
+                raise KeyError("gone")
+
+            edits.wrap(lib, "double", plus_one)
+            edits.optional("limits", lambda part: part.set(lib, "limit", 5))
+            edits.optional("extras", fails)
+            edits.lose("speed", "too old")
+            assert edits.lost_parts() == ["extras (KeyError: 'gone')", "speed (too old)"]
+            edits.put(lib.table, "key", 1)
+            lib.hooks.append("hook")
+            edits.on_undo(lib.hooks.pop)
+        """,
+    )
+    code = """
+        import torch, lib
+        from lib import double
+        import mpsshim
+
+        def show():
+            print(double(1), lib.limit, lib.table, lib.hooks, mpsshim.status()["lib"].state)
+
+        show()
+        with mpsshim.disabled():
+            show()
+        show()
+        assert "without speed (too old)" in mpsshim.status()["lib"].reason
+        assert {(e.patch, e.what) for e in mpsshim.report().events} == {("lib", "added one")}
+    """
+    on = "3 5 {'key': 1} ['hook'] applied"
+    assert run(code, cwd=tmp_path).stdout.splitlines() == [on, "2 0 {} [] disabled", on]
+
+
+def assert_is_as_saved(loaded):
+    assert loaded.keys() == SAVED.keys()
+    assert isinstance(loaded["parameter"], torch.nn.Parameter) and loaded["parameter"].requires_grad
+    for name, t in loaded.items():
+        torch.testing.assert_close(t.detach().cpu(), SAVED[name], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+@pytest.mark.usefixtures("exact")
+def test_a_checkpoint_of_dcf9e6e_loads_whole(weights_only):
+    loaded = torch.load(CHECKPOINT, weights_only=weights_only)
+    assert_is_as_saved(loaded)
+    assert [name for name, t in loaded.items() if t.device.type != "mps"] == ["cpu"]
+    loaded["parameter"].mul(loaded["float64"]).sum().backward()
+    assert loaded["parameter"].grad.tolist() == FINE.tolist()
+    loaded["view"].zero_()
+    assert loaded["float64"].tolist() == [FINE[0], 0, 0]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_dcf9e6e_is_a_plain_torch_file(tmp_path):
+    code = f"""
+        import sys, torch
+        loaded = torch.load({str(CHECKPOINT)!r}, map_location="cpu", weights_only=False)
+        assert "mpsshim" not in sys.modules
+        torch.save(loaded, "again.pt")
+    """
+    run(code, cwd=tmp_path, MPSSHIM_SIMULATE=None)
+    assert_is_as_saved(torch.load(tmp_path / "again.pt", map_location="cpu", weights_only=False))
