@@ -19,7 +19,7 @@ PRIVATE_TORCH_NAMES_ALLOWED = {
 # Private names of Python and of the patched libraries, and those that our own classes define.
 NOT_TORCHS = re.compile(
     r"_(getframe|current_frames|initializing|showwarnmsg|bootstrap_inner|replace|asdict|fields"
-    r"|log_z|cholesky|self_\w+)"
+    r"|at_fork_reinit|add|awaited|log_z|cholesky|self_\w+)"
 )
 TAKE_A_NAME = {"getattr", "hasattr", "setattr", "delattr", "wrap", "wrap_if_present", "set"}
 
@@ -90,6 +90,43 @@ def narrowing_decisions(tree):
     return found
 
 
+def implementation(tree):
+    """The statements that an `__init__.py` may not hold."""
+
+    def is_allowed(node):
+        if isinstance(node, ast.FunctionDef):
+            return node.name in ("apply", "unneeded", "probe")
+        if isinstance(node, ast.Assign):  # the list of a patch's modules, and the sum of their rows
+            return ast.unparse(node.targets[0]) in ("_JOBS", "ROWS")
+        is_docstring = isinstance(node, ast.Expr) and strings([node.value])
+        return is_docstring or isinstance(node, (ast.Import, ast.ImportFrom))
+
+    return [ast.unparse(node).partition("\n")[0] for node in tree.body if not is_allowed(node)]
+
+
+def locks_and_fork_hooks(tree):
+    """Uses of what `base/locks.py` stands in for. A fork can leave any of these locks held."""
+    raw = {"Lock", "RLock", "Condition", "Semaphore", "allocate_lock", "register_at_fork"}
+    names = [node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    names += [node.name for node in ast.walk(tree) if isinstance(node, ast.alias)]
+    return raw.intersection(names)
+
+
+def test_no_package_has_its_implementation_in_its_init():
+    """The top one is the public interface, and defines what IPython looks for."""
+    found = {
+        name: implementation(tree)
+        for name, tree in outside("__init__.py").items()
+        if name.endswith("__init__.py")
+    }
+    assert not {name: statements for name, statements in found.items() if statements}
+
+
+def test_locks_and_fork_hooks_come_from_one_module():
+    found = {name: locks_and_fork_hooks(tree) for name, tree in outside("base/locks.py").items()}
+    assert not {name: names for name, names in found.items() if names}
+
+
 def test_private_torch_names_are_only_in_the_pytorch_package():
     found = {name: private_torch_names(tree) for name, tree in outside("pytorch").items()}
     assert {name: names for name, names in found.items() if names} == PRIVATE_TORCH_NAMES_ALLOWED
@@ -114,6 +151,11 @@ def test_only_dtypes_says_what_stands_in_for_float64():
         (narrowing_decisions, "t.float() if t.dtype is torch.float64 else t"),
         (narrowing_decisions, "if dtype in DOUBLES: dtype = torch.float32"),
         (narrowing_decisions, "from mpsshim.dtypes.narrowing import stand_in"),
+        (implementation, "def _helper(): pass"),
+        (implementation, "TABLE = {}"),
+        (locks_and_fork_hooks, "lock = threading.Lock()"),
+        (locks_and_fork_hooks, "from threading import RLock"),
+        (locks_and_fork_hooks, "os.register_at_fork(after_in_child=f)"),
     ],
 )
 def test_the_rules_see_what_they_forbid(rule, code):
@@ -143,31 +185,39 @@ def test_no_import_closes_a_circle_even_inside_a_function():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
-# The file, its right text, the bug, and what mypy must say.
-PLANTED = (
-    ("ops/pinning.py", 'record("workaround"', 'record("workarond"', "workarond"),
-    ("ops/cpu_fallback.py", "seconds=seconds", 'seconds=seconds, origin="requsted"', "requsted"),
-    ("runtime/manager.py", 'mode == "auto"', 'mode == "atuo"', "atuo"),
-    ("ops/decompositions.py", "schema_of(op).name", "op._shema.nme", "_shema"),
-    ("patches/grad_scaler.py", "/, optimizer: Any)", "/, optimizer: Any, extra: int)", '"wrap"'),
-    ("patches/cuda/training.py", "load(optimizer, state_dict)", "load(state_dict)", "Too few"),
-)
+PLANTED_IN = """
+from collections.abc import Callable
+from mpsshim.base import settings
+from mpsshim.patching.edits import Edits
+from mpsshim.pytorch.internals import OpOverload, schema_of
+from mpsshim.recording import events
+
+def takes_more(original: Callable[[int], None], /, a: int, extra: int) -> None: ...
+
+def planted(edits: Edits, op: OpOverload, original: Callable[[int, int], None]) -> None:
+"""
+# Each bug, and what mypy must say of it.
+PLANTED = {
+    'edits.record("workarond", "")': "workarond",
+    'events.record("", "cpu", "", origin="requsted")': "requsted",
+    'print(settings.mode("") == "atuo")': "atuo",
+    "print(op._shema)": "_shema",
+    "print(schema_of(op).nme)": "nme",
+    'edits.wrap(op, "", takes_more)': '"wrap"',
+    "original(1)": "Too few",
+}
 
 
 @needs("mypy")
 @pytest.mark.installation
+@pytest.mark.slow
 def test_mypy_catches_planted_bugs(tmp_path):
-    options = []
-    for index, (name, right, wrong, _) in enumerate(PLANTED):
-        text, planted = (PACKAGE / name).read_text("utf-8"), tmp_path / f"{index}.py"
-        assert right in text, f"plant this bug elsewhere: {name} no longer has {right}"
-        # The added comment changes the size, without which mypy would trust its cache.
-        planted.write_text(text.replace(right, wrong, 1) + "#" * 1000, "utf-8")
-        options += ["--shadow-file", f"src/mpsshim/{name}", planted]
-    errors = command("-m", "mypy", *options, cwd=ROOT, status=1, MPSSHIM_SIMULATE=None).stdout
+    planted = tmp_path / "planted.py"
+    planted.write_text(PLANTED_IN + "".join(f"    {bug}\n" for bug in PLANTED), "utf-8")
+    errors = command("-m", "mypy", "src", planted, cwd=ROOT, status=1, MPSSHIM_SIMULATE=None).stdout
     missed = [
-        wrong
-        for name, _, wrong, said in PLANTED
-        if not re.search(rf"{name}:\d+: error: .*{said}", errors)
+        bug
+        for line, (bug, said) in enumerate(PLANTED.items(), start=PLANTED_IN.count("\n") + 1)
+        if not re.search(rf"planted.py:{line}: error: .*{said}", errors)
     ]
     assert not missed, errors
