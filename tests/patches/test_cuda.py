@@ -224,10 +224,11 @@ def pause_in_a_backward_hook(action):
 def test_a_pause_switches_off_each_way_to_name_cuda(way, in_a_hook):
     def is_off():
         assert not torch.cuda.is_available() and not mps(1.0).is_cuda
-        assert torch.cuda.default_generators == () and torch.Generator is torch._C.Generator
+        assert torch.cuda.default_generators == () and torch.Generator is generator
         with pytest.raises((AssertionError, RuntimeError, TypeError, AttributeError)):
             WAYS[way]()
 
+    generator = torch.Generator
     mpsshim.enable()
     mpsshim.enable("cuda")
     if in_a_hook:
