@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import TORCH, only, run
+from helpers import only, run
 
 from mpsshim.pytorch import internals, process_groups, subclasses, workers  # noqa: F401 - for their names
 
@@ -190,7 +190,7 @@ def results(request, tmp_path_factory):
 def test_this_torch_has_every_name_and_the_program_runs(results):
     result = results["", False]
     assert not any(result["errors"].values()), result["errors"]
-    assert set(result["lost"]) <= ({"reusing downloads of leaves"} if TORCH < 13 else set())
+    assert not result["lost"]
     assert result["lost"] or not any("without" in reason for reason in result["reasons"].values())
 
 

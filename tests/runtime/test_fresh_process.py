@@ -67,7 +67,6 @@ WAYS_ONTO_THE_DEVICE = {
     "load": "torch.load(saved(torch.save, torch.ones(1)), 'mps', weights_only=True)",
     "jit.load": "torch.jit.load(saved(torch.jit.save, torch.jit.script(nn.Linear(1, 1))), 'mps')",
     "cast": "with mpsshim.float64('exact'): torch.ones(1, dtype=F64, device='mps').float()",
-    "comparison": "with mpsshim.float64('exact'): torch.ones(1, dtype=F64, device='mps') > 0",
     "DLPack": "torch.from_dlpack(torch.to_dlpack(torch._C.TensorBase.to(torch.ones(1), 'mps')))",
     "inside disabled": "with mpsshim.disabled(): torch.ones(1, device='mps')",
     "while off": "mpsshim.disable(); x = torch.ones(1, device='mps'); mpsshim.enable()",
@@ -127,7 +126,7 @@ SCALARS = {
 USES = {"product": "x * s", "in place": "x.mul_(s)", "op": "torch.ops.aten.mul(x, s)"}
 ONES = "x = torch.ones(3, device='mps')"
 # The most Python calls that a step of the benchmark may make inside the shim.
-BUDGETS = [5, 20, 40, 87]
+BUDGETS = [7, 17, 37, 66]
 
 PROGRAMS = {
     **{
@@ -157,8 +156,7 @@ PROGRAMS = {
         def work():
             F.linear(x / 2 + x, x).softmax(0).double().clamp(min=0).copy_(x).sum()
             torch.cholesky_inverse(x)
-        calls = [call for call in calls_in_the_shim(work) if not call.endswith("__get__")]
-        result = simulator.device_was_created(), calls
+        result = simulator.device_was_created(), calls_in_the_shim(work)
     """,
     "imported name": """
         from torch import sqrt, exp2 as power

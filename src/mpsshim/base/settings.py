@@ -102,8 +102,15 @@ def mode(patch: str) -> Mode | None:
     return _choice(variable_of(patch), _MODES, on="on", off="off")
 
 
+# Each narrowing reads the mode, and `os.environ` takes two exceptions to find that it is unset.
+_FLOAT64_KEY = os.environ.encodekey("MPSSHIM_FLOAT64")
+_RAW_ENVIRONMENT = vars(os.environ)["_data"]
+
+
 def float64_mode() -> Float64Mode:
     """The mode that `MPSSHIM_FLOAT64` asks for, where `1` means `exact` and `0` means `narrow`."""
+    if _FLOAT64_KEY not in _RAW_ENVIRONMENT:
+        return "auto"
     chosen = _choice("MPSSHIM_FLOAT64", FLOAT64_MODES, on="exact", off="narrow")
     return chosen or "auto"
 

@@ -105,7 +105,7 @@ def convert(
 
     A `dtype` counts as named by the code, unless `named` says that it was taken from a tensor.
     """
-    if isinstance(t, Hosted) and is_hosted(t):  # it stays exact in any mode, and converts itself
+    if is_hosted(t):  # it stays exact in any mode, and converts itself
         return None
     target = (device or t.device).type
     asked = request(dtype or t.dtype, dtype is not None if named is None else named, patch, name)

@@ -112,8 +112,12 @@ class Edits:
     def set(self, owner: Any, name: str, value: object) -> None:
         """Set an attribute of a module or class."""
         key, before = object(), vars(owner).get(name, pause.ABSENT)
-        pause.add(key, pause.Switch(owner, name, value, before))
-        self.on_undo(functools.partial(pause.remove, key))
+        if self.stays:
+            setattr(owner, name, value)
+            self.on_undo(functools.partial(pause.assign, owner, name, before))
+        else:
+            pause.add(key, pause.Switch(owner, name, value, before))
+            self.on_undo(functools.partial(pause.remove, key))
 
     def put(self, table: dict[Key, Value], key: Key, value: Value) -> None:
         """Add an entry to a table that does not have it."""
@@ -144,6 +148,7 @@ class Edits:
             handle = known  # another patch uses it, or it was left under someone else's wrapper
         else:
             handle = wrapt.wrap_object(owner, name, _handle_for, (known, owner, name))  # type: ignore[arg-type]
+            proxies.hold(handle, True)
             if isinstance(owner, types.ModuleType):
                 original = handle.__wrapped__
                 if self.late:
@@ -191,6 +196,7 @@ def _handle_for(original: Any, known: Handle | None, owner: Any, name: str) -> H
 def _unwrap(owner: Any, name: str, handle: Handle, layer: str) -> None:
     if proxies.remove_layer(handle, layer):
         return
+    proxies.hold(handle, False)
     # Under another library's plain closure it cannot be removed, and stays as a pass-through.
     with contextlib.suppress(wrapt.WrapperNotOutermostError):
         wrapt.unwrap_object(owner, name, handle, missing_ok=True)

@@ -42,7 +42,6 @@ FLOAT64_WAS_DEFAULT = Fact()
 SCALAR_NEEDS_GRADIENT = Fact()  # a 0-dim float64 tensor on the CPU
 SECOND_THREAD_STARTED = Fact()
 GRAPH_RAN_ON_MPS = Fact()  # a TorchScript or an exported one
-FORWARD_MODE_WAS_USED = Fact()
 GRADIENT_WAS_DIFFERENTIATED = Fact()
 PROCESS_GROUP_EXISTS = Fact()
 FORKED_WITH_DEVICE = Fact()  # this process cannot use MPS

@@ -21,13 +21,13 @@ switches: dict[object, Switch] = {}
 
 def add(key: object, switch: Switch) -> None:
     """Set an attribute, and keep it in step with the pause."""
-    _assign(switch.owner, switch.name, switch.paused if is_on else switch.running)
+    assign(switch.owner, switch.name, switch.paused if is_on else switch.running)
     switches[key] = switch
 
 
 def remove(key: object) -> None:
     owner, name, _, paused = switches.pop(key)
-    _assign(owner, name, paused)
+    assign(owner, name, paused)
 
 
 def turn(on: bool) -> None:
@@ -37,10 +37,10 @@ def turn(on: bool) -> None:
         for owner, name, running, paused in (
             reversed(switches.values()) if on else switches.values()
         ):
-            _assign(owner, name, paused if on else running)
+            assign(owner, name, paused if on else running)
 
 
-def _assign(owner: Any, name: str, value: object) -> None:
+def assign(owner: Any, name: str, value: object) -> None:
     if value is not ABSENT:
         setattr(owner, name, value)
     elif name in vars(owner):

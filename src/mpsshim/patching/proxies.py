@@ -1,5 +1,6 @@
 """A wrapper that passes for the function inside it: in comparisons, pickles and TorchScript."""
 
+import ctypes
 import functools
 import pkgutil
 import sys
@@ -18,6 +19,11 @@ if not hasattr(wrapt, "BaseObjectProxy") or not hasattr(wrapt, "unwrap_object"):
 Function = Callable[..., Any]  # of a signature that a wrapper only passes on
 
 
+_as_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
+    ("PyInstanceMethod_New", ctypes.pythonapi)
+)
+
+
 class Layer(NamedTuple):
     """One patch's wrapper. Layers of a higher rank are called first."""
 
@@ -29,7 +35,7 @@ class Layer(NamedTuple):
 
 class Handle(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
     """Stands in for a callable. Each has a class of its own, whose `__call__` is the layers bound
-    to the original, so that a call costs one Python frame a layer, and a method's one more."""
+    to the original, so that a call costs one Python frame a layer, and none without layers."""
 
     def __init__(self, wrapped: Any, owner: Any, name: str) -> None:
         super().__init__(wrapped)
@@ -88,6 +94,16 @@ def new_handle(wrapped: Any, owner: Any, name: str) -> Handle:
     if builtins and (op := builtins._find_builtin(wrapped)):
         builtins._register_builtin(handle, op)
     return handle
+
+
+def hold(handle: Handle, is_wrapping: bool) -> None:
+    """Have a class bind a native method's handle in C, or no longer: `__get__` costs a frame."""
+    owner, name = handle._self_home
+    held = vars(owner).get(name)
+    if is_wrapping and held is handle and type(handle.__wrapped__) is types.MethodDescriptorType:
+        setattr(owner, name, _as_method(handle))
+    elif not is_wrapping and getattr(held, "__func__", None) is handle:
+        setattr(owner, name, handle)
 
 
 def add_layer(handle: Handle, layer: Layer) -> None:

@@ -37,6 +37,7 @@ class _WarningsModule(ModuleType):
 
 @shared
 def install(edits: Edits) -> None:
+    edits.stays = True  # the wrapper and the class work only together
     if hasattr(warnings, "_showwarnmsg") and type(warnings) is ModuleType:
         edits.wrap(warnings, "_showwarnmsg", _show)
         edits.on_undo(lambda: setattr(warnings, "__class__", ModuleType))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mpsshim.pytorch import internals
-from mpsshim.pytorch.operands import MPS, Args, Kwargs, names_mps
+from mpsshim.pytorch.operands import Args, Kwargs
 
 # The old way to name a dtype and a device together, as in `torch.cuda.FloatTensor`.
 DTYPES = {
@@ -34,13 +34,8 @@ class Conversion(NamedTuple):
     options: dict[str, Any]  # the memory format, if one was given
 
 
-_TO_MPS = Conversion(MPS, None, named=False, copy=False, options={})
-
-
 def parse_to(args: Args, kwargs: Kwargs) -> Conversion | None:
     """The meaning of the arguments of `Tensor.to`; None if torch would refuse them."""
-    if len(args) == 1 and not kwargs and names_mps(args[0]):  # by far the commonest
-        return _TO_MPS
     options = {key: value for key, value in kwargs.items() if key != "copy"}
     copy = kwargs.get("copy", False)
     if len(args) > 2 and isinstance(args[-2], bool):  # `non_blocking`, then `copy`

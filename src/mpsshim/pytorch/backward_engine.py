@@ -1,5 +1,6 @@
 """The one wrapper on autograd's engine. Patches register what they need round a backward pass."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -54,15 +55,13 @@ def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) ->
     if _seed_adjusters and args:
         for adjust in list(_seed_adjusters.values()):
             args = (adjust(outputs, args[0]), *args[1:])
-    if not _contexts:
-        return run(outputs, *args, **kwargs)
     entered = []
-    try:  # an ExitStack would double this wrapper's cost
-        for make in list(_contexts.values()):
-            if (context := make(outputs)) is not None:
-                context.__enter__()
-                entered.append(context)
+    for make in (*_contexts.values(),):
+        if (context := make(outputs)) is not None:
+            entered.append(context)
+    if not entered:
         return run(outputs, *args, **kwargs)
-    finally:
-        while entered:
-            entered.pop().__exit__(None, None, None)
+    with contextlib.ExitStack() as stack:
+        for context in entered:
+            stack.enter_context(context)
+        return run(outputs, *args, **kwargs)

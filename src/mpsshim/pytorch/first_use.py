@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function_unary
 
 from mpsshim.patching.edits import Edits, handle_of
 from mpsshim.patching.facts import MPS_IS_USED, TENSOR_IS_ON_GPU
@@ -19,6 +18,7 @@ from mpsshim.patching.shared_edits import shared
 from mpsshim.pytorch import internals, schemas
 
 _Device = torch.device
+_MPS = frozenset(("mps", "mps:0", torch.device("mps"), torch.device("mps", 0)))
 _OUTERMOST = 1_000_000  # a patch may make the tensor without calling the function that it wraps
 
 
@@ -37,9 +37,12 @@ def watch(edits: Edits) -> None:
         return
     ways = edits.nested("ways onto the device")
     ways.rank, ways.stays = _OUTERMOST, True
-    for owner, name in (*schemas.taking("device"), *internals.ways_onto_a_device()):
-        if hasattr(owner, name):
-            ways.wrap(owner, name, _watcher(owner, name))
+    for owner, name in schemas.taking("device"):
+        ways.wrap(owner, name, _watcher(owner, name))
+    for owner, name in internals.ways_onto_a_device():
+        ways.wrap_if_present(owner, name, _note_result)
+    for kind in (internals.OpOverload, type(torch.ops.aten.add)):
+        ways.set(kind, "__call__", _op_watcher(kind.__call__))  # a handle would slow each op more
     edits.when(TENSOR_IS_ON_GPU, lambda edits: ways.undo())
 
 
@@ -50,23 +53,33 @@ def live_tensors() -> list[Tensor]:
 
 
 def _watcher(owner: Any, name: str) -> Function:
-    is_positional = name in ("to", "plain_to")
-
     def make(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        device = args[1] if is_positional and len(args) > 1 else None
+        if MPS_IS_USED.holds:
+            return _note_result(function, *args, **kwargs)
+        device = args[1] if name == "to" and len(args) > 1 else None
         if kwargs:
             device = kwargs.get("device", device)
         kind = type(device)  # a number is an index of the machine's accelerator
-        is_asked = kind is int or ((kind is str or kind is _Device) and str(device)[:3] == "mps")
-        if is_asked and not MPS_IS_USED.holds:
+        if kind is int or ((kind is str or kind is _Device) and device in _MPS):
             MPS_IS_USED.establish()
             return handle_of(owner, name)(*args, **kwargs)
-        result = function(*args, **kwargs)
-        if type(result) is not Tensor or has_torch_function_unary(result) or result.is_mps:
-            _note([result])
-        return result
+        return function(*args, **kwargs) if kwargs else function(*args)
 
     return make
+
+
+def _note_result(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    _note([result := function(*args, **kwargs)])
+    return result
+
+
+def _op_watcher(call: Function) -> Function:
+    def call_op(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return call(*args)
+        return _note_result(call, *args, **kwargs) if "device" in kwargs else call(*args, **kwargs)
+
+    return call_op
 
 
 def _note(values: Iterable[object]) -> None:

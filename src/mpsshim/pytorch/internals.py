@@ -36,7 +36,6 @@ Part = Literal[
     "exact float64",
     "exact float64 in torch.func",
     "exact float64 in torch.compile",
-    "reusing downloads of leaves",
     "worker processes",
     "distributed",
 ]
@@ -132,11 +131,9 @@ def convert_state(module: nn.Module, convert: Callable[[Tensor], Tensor], **opti
 
 def ways_onto_a_device() -> list[Place]:
     """What can make a tensor on any device, other than the public functions with a `device`."""
-    ops = (OpOverload, type(torch.ops.aten.add))
     return [
         *((sys.modules[__name__], "plain_to"), (Tensor, "new"), (torch.jit, "load")),
         *((torch, "from_dlpack"), (torch.utils.dlpack, "from_dlpack")),
-        *((kind, "__call__") for kind in ops),
     ]
 
 
@@ -214,7 +211,6 @@ if hasattr(torch.library, "get_kernel"):  # that function, less a deprecation wa
     current_kernel = find("Python kernels", ":_C._dispatch_get_computed_kernel_for_dispatch_key")
 OP_LOOKUP = place("other packages' ops", "_ops:_OpNamespace.__getattr__")
 decompositions = find("decompositions", "_decomp:decomposition_table", {})
-_destroy_library = find("Python kernels", "library:Library._destroy")
 
 
 def schema_of(op: OpOverload) -> "FunctionSchema":
@@ -224,10 +220,6 @@ def schema_of(op: OpOverload) -> "FunctionSchema":
 def call_kernel(op: OpOverload, key: "DispatchKey", /, *args: Any, **kwargs: Any) -> Any:
     """Call the kernel that an op has for one dispatch key."""
     return op._op_dk(key, *args, **kwargs)
-
-
-def unregister(library: torch.library.Library) -> None:
-    _destroy_library(library)
 
 
 # Autograd

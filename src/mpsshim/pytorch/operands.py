@@ -102,10 +102,6 @@ def is_inexact(t: Tensor) -> bool:
     return t.is_floating_point() or t.is_complex()
 
 
-def is_view(t: Tensor) -> bool:
-    return internals.base_of(t) is not t
-
-
 def share_memory(a: Tensor, b: Tensor) -> bool:
     return has_values(a) and has_values(b) and a.untyped_storage() is b.untyped_storage()
 

@@ -4,6 +4,7 @@ They look before they call: torch 2.14 raises nothing where a copy to float64 fa
 `__torch_function__` will take is passed on, and is seen again when that handler makes it.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -20,16 +21,25 @@ from mpsshim.patching.facts import NARROWED
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
 from mpsshim.pytorch import arguments, first_use, internals
-from mpsshim.pytorch.operands import Args, Kwargs
+from mpsshim.pytorch.operands import Args, Kwargs, names_mps
 
 CopyMethod = Literal["to", "copy_"]
 CopyHook = Callable[[CopyMethod, Tensor, Args, Kwargs], tuple[Args, Kwargs]]
 WriteMethod = Literal["copy_", "__setitem__"]
 DownloadHook = Callable[[WriteMethod, Tensor, Tensor], Tensor]  # takes the target and the source
 
-_Dtype = torch.dtype
+_Dtype, _STRIDED = torch.dtype, torch.strided
 _copy_hooks: dict[str, CopyHook] = {}
 _download_hooks: dict[str, DownloadHook] = {}
+
+
+class _Thread(threading.local):
+    counted_by: object = None
+
+
+# `to` shows its arguments to `note_thread`, until that has counted this thread as a user of MPS.
+note_thread: Callable[..., None] | None = None
+this_thread = _Thread()
 
 
 @shared
@@ -58,19 +68,26 @@ def adjust_downloads(edits: Edits, hook: DownloadHook) -> None:
 
 
 def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if note_thread is not None and this_thread.counted_by is not note_thread:
+        note_thread(t, *args, *kwargs.values())
     if has_torch_function_unary(t):
         return to(t, *args, **kwargs)
-    if t.dtype not in CLAIMED:
+    dtype = t.dtype
+    if dtype not in CLAIMED and t.layout is _STRIDED and not t.is_nested:
         # Fast path: skip parsing unless an argument may be such a dtype, or `non_blocking=True`.
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
             if kind is _Dtype:
-                if value in CLAIMED or t.dtype in AT_RISK:
+                if value in CLAIMED or dtype in AT_RISK:
                     break
             elif kind is not str and (value is True or kind is type or isinstance(value, Tensor)):
                 break
         else:
-            return to(t, *args, **kwargs)
+            return to(t, *args, **kwargs) if kwargs else to(t, *args)
+    elif dtype in CLAIMED and not kwargs and len(args) == 1 and names_mps(args[0]):  # a batch
+        request = policy.request(dtype, False)
+        if request is not None and t.layout is _STRIDED and not t.is_nested:
+            return policy.policy_for(request).to_mps(t, request)
     asked = arguments.parse_to(args, kwargs)
     if asked is not None:  # otherwise torch says below what is wrong with the arguments
         result = policy.convert(t, asked.device, asked.dtype, named=asked.named, **asked.options)

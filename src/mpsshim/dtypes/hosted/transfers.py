@@ -34,7 +34,3 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two dense CPU tensors hold the same values, where a NaN is equal to itself."""
     flat = (t.detach().resolve_conj().resolve_neg().contiguous().view(-1) for t in (a, b))
     return torch.equal(*(t.as_strided(t.shape, (1,)).view(torch.uint8) for t in flat))
-
-
-def forget(t: Tensor) -> None:
-    """Do nothing: no copy is kept. `patches/distributed/staging.py` is the last caller."""

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import transfers
 from mpsshim.dtypes.hosted.tensor import Hosted
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import plain_to, without_torch_function
@@ -46,8 +45,6 @@ class Staging:
             stand_in = self._stand_in(t, is_read)
             if not is_read:
                 self._outputs.append(t)
-            if is_written:
-                transfers.forget(t)  # the write will not count in its version
             if stand_in is not t:
                 self._results.append((t, stand_in))
                 if is_written and self._carries_values(t):
@@ -101,7 +98,6 @@ class Staging:
 
 def _write(target: Tensor, values: Tensor) -> None:
     """Write as gloo does: autograd sees nothing, and an inference tensor is no exception."""
-    transfers.forget(target)
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if target.layout is torch.strided:
             DATA.__get__(target).copy_(values)

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from mpsshim.base.stderr import warn
+from mpsshim.dtypes.entry import methods
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import first_use, internals
-from mpsshim.recording import events
+from mpsshim.pytorch import first_use, internals, operands
 
 # A thread that uses the GPU makes a tensor there, multiplies matrices, or reads a result. Optimizers
 # call `item` for every parameter, so it is left out.
 _WATCHED = {
     torch: "tensor as_tensor zeros ones full empty arange rand randn randint matmul",
-    Tensor: "to cpu tolist backward __matmul__",
+    Tensor: "cpu tolist __matmul__",
 }
 _WARNING = (
     "two threads have used MPS. If they do so at the same time, the program can crash or give wrong "
@@ -32,12 +32,9 @@ _WARNING = (
 )
 
 
-class _ThreadState(threading.local):
-    has_used_mps = False
-
-
 def install(edits: Edits) -> None:
     first_use.watch(edits)
+    internals.optional(edits, "conversions", methods.install)
     edits.when(facts.MPS_IS_USED, _look_for_threads)
     edits.when(facts.SECOND_THREAD_STARTED, _watch)
 
@@ -54,25 +51,29 @@ def _start(start: Function, thread: threading.Thread, /) -> Any:
 
 
 def _watch(edits: Edits) -> None:
-    users, thread = itertools.count(1), _ThreadState()
+    users = itertools.count(1)
+    state = methods.this_thread
+
+    def note(*values: object) -> None:
+        with internals.without_torch_function():
+            is_used = any(map(_is_on_mps, values))
+        if is_used and not internals.is_in_backward():  # autograd's thread takes turns with ours
+            state.counted_by = note
+            if next(users) == 2:
+                warn(_WARNING)
+                edits.record("note", "a second thread used the GPU", message="threads")
 
     def called(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if not thread.has_used_mps:
-            with internals.without_torch_function():
-                used = _is_on_mps(result) or (args and _is_on_mps(args[0]))
-            if used and not internals.is_in_backward():  # autograd's thread takes turns with ours
-                thread.has_used_mps = True
-                if next(users) == 2:
-                    warn(_WARNING)
-                    what = "a second thread used the GPU"
-                    events.record("kernel_bugs", "note", what, message="threads")
+        if state.counted_by is not note:
+            note(result, *args[:1])
         return result
 
+    edits.set(methods, "note_thread", note)  # `Tensor.to` is too common for a second wrapper
     for owner, names in _WATCHED.items():
         for name in names.split():
             edits.wrap(owner, name, called)
 
 
 def _is_on_mps(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_mps
+    return value.is_mps if isinstance(value, Tensor) else operands.names_mps(value)

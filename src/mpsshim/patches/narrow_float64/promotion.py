@@ -88,7 +88,7 @@ def _wrap(edits: Edits, places: Iterable[Place], wrapper: Function) -> None:
 
 def _arithmetic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Look at the operands, and repair a promotion. Plain float32 arithmetic needs neither."""
-    if len(args) == 2 and not kwargs:
+    if not kwargs and len(args) == 2:
         first, second = args
         if type(second) is float:
             if SMALLEST <= abs(second) <= LARGEST and not FLOAT64_WAS_DEFAULT.holds:

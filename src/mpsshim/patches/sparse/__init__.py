@@ -19,7 +19,7 @@ from mpsshim.pytorch import internals, quirks
 def apply(edits: Edits) -> None:
     internals.require("exact float64")
     policy.prepare(edits)
-    wrap_entry_points(edits)  # for checkpoints
+    wrap_entry_points(edits)  # for `Tensor.to` and checkpoints
     edits.set(layouts, "hosted_by", edits.name)
     entries.install(edits)
     edits.when(facts.HOSTED, attention.install)

@@ -1,4 +1,4 @@
-"""Wrap the calls that move a sparse or nested tensor to MPS, or make one there."""
+"""Wrap the calls that make a sparse or nested tensor on MPS. The policy sees to `Tensor.to`."""
 
 import functools
 from typing import Any
@@ -15,21 +15,19 @@ from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import proxies
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import arguments, first_use, internals, operands, quirks
-from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
+from mpsshim.pytorch import first_use, internals, operands, quirks
+from mpsshim.pytorch.operands import CPU, Args, Kwargs
 from mpsshim.pytorch.subclasses import without_subclasses
 from mpsshim.recording import float64_work
 
 PATCH = "sparse"
 _COMPRESSED = ("csr", "csc", "bsr", "bsc")
-_STRIDED = torch.strided
 
 
 def install(edits: Edits) -> None:
     for name in ("nested_tensor", "as_nested_tensor"):  # `first_use` does not watch these two
         edits.wrap(torch.nested, name, _nest)
     later = first_use.deferred(edits)
-    later.wrap(Tensor, "to", _to)
     for name in ("coo", *_COMPRESSED, "compressed"):
         later.wrap(torch, f"sparse_{name}_tensor", functools.partial(_construct, name == "coo"))
     for name in ("zeros", "empty", "zeros_like", "empty_like", "tensor", "as_tensor", "asarray"):
@@ -38,15 +36,6 @@ def install(edits: Edits) -> None:
     for name in _COMPRESSED:
         later.wrap(Tensor, f"to_sparse_{name}", _compress)
     later.wrap(torch.sparse, "spdiags", _diagonals)
-
-
-def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if has_torch_function_unary(t) or (t.layout is _STRIDED and not t.is_nested):
-        return to(t, *args, **kwargs)
-    asked = arguments.parse_to(args, kwargs)
-    if asked is None or layouts.mps_can_hold(t) or not operands.names_mps(asked.device):
-        return to(t, *args, **kwargs)
-    return policy.convert(t, MPS, asked.dtype, named=asked.named)
 
 
 def _construct(is_coo: bool, function: Function, /, *args: Any, **kwargs: Any) -> Any:
