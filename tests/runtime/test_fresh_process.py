@@ -126,7 +126,7 @@ SCALARS = {
 USES = {"product": "x * s", "in place": "x.mul_(s)", "op": "torch.ops.aten.mul(x, s)"}
 ONES = "x = torch.ones(3, device='mps')"
 # The most Python calls that a step of the benchmark may make inside the shim.
-BUDGETS = [7, 17, 37, 66]
+BUDGETS = [5, 17, 37, 66]
 
 PROGRAMS = {
     **{

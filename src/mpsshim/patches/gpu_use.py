@@ -14,6 +14,7 @@ from torch.overrides import has_torch_function_unary
 from mpsshim.base import settings
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import backward_engine, first_use, internals
 from mpsshim.recording import events, gpu_use
 
@@ -23,7 +24,7 @@ _last_was_on_gpu: bool | None = None  # of the backward passes
 def apply(edits: Edits) -> None:
     first_use.watch(edits)
     edits.when(facts.TENSOR_IS_ON_GPU, lambda edits: edits.record("note", gpu_use.MADE_TENSOR))
-    edits.optional("training", lambda part: backward_engine.run_inside(part, _note_backward))
+    edits.optional("training", _watch_training)
     if gpu_use.always_watched is None:
         gpu_use.always_watched = settings.mode(gpu_use.PATCH) != "off"
     edits.on_undo(lambda: setattr(gpu_use, "always_watched", False))
@@ -32,6 +33,21 @@ def apply(edits: Edits) -> None:
 def probe() -> None:
     torch.ones((), requires_grad=True).backward()
     assert gpu_use.trained_on_cpu_alone(events.notes()), "training on the CPU goes unnoticed"
+
+
+def _watch_training(edits: Edits) -> None:
+    """Until MPS is used every pass is on the CPU, so only the first needs a look."""
+
+    def first_pass(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+        _note_backward(outputs)
+        if _last_was_on_gpu is not None:
+            first.undo()
+        return run(outputs, *args, **kwargs)
+
+    backward_engine.run_inside(edits, _note_backward)
+    first = edits.nested("first pass")
+    first.wrap(*internals.BACKWARD_ENGINE, first_pass)
+    edits.when(facts.MPS_IS_USED, lambda edits: first.undo())
 
 
 def _note_backward(outputs: Sequence[Any]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import first_use, internals
 
 Seeds = tuple[Tensor | None, ...]  # the gradients that a pass starts from
 ContextFor = Callable[[Sequence[Any]], AbstractContextManager[object] | None]
@@ -42,7 +42,7 @@ def adjust_seeds(edits: Edits, adjust: Callable[[Sequence[Any], Seeds], Seeds]) 
 @shared
 def install(edits: Edits) -> None:
     internals.require("backward passes")
-    edits.wrap(*internals.BACKWARD_ENGINE, _run)
+    first_use.deferred(edits).wrap(*internals.BACKWARD_ENGINE, _run)
 
 
 def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -61,9 +61,10 @@ def _call_with_any_dtype(function: Function, /, *args: Any, **kwargs: Any) -> An
         if not policy.is_refusal(error):
             raise
     else:  # complex128, and anything while compiling, is allocated without complaint
-        if not isinstance(result, Tensor):
-            return result
-        if not has_torch_function_unary(result) and result.dtype not in CLAIMED:
+        if type(result) is Tensor and not has_torch_function_unary(result):
+            if result.dtype not in CLAIMED:
+                return result
+        elif not isinstance(result, Tensor):
             return result
         with without_torch_function():
             if result.dtype not in CLAIMED or not result.is_mps:

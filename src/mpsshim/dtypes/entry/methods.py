@@ -28,7 +28,7 @@ CopyHook = Callable[[CopyMethod, Tensor, Args, Kwargs], tuple[Args, Kwargs]]
 WriteMethod = Literal["copy_", "__setitem__"]
 DownloadHook = Callable[[WriteMethod, Tensor, Tensor], Tensor]  # takes the target and the source
 
-_Dtype, _STRIDED = torch.dtype, torch.strided
+_Dtype, _STRIDED, _DEVICES = torch.dtype, torch.strided, (str, torch.device)
 _copy_hooks: dict[str, CopyHook] = {}
 _download_hooks: dict[str, DownloadHook] = {}
 
@@ -74,6 +74,8 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         return to(t, *args, **kwargs)
     dtype = t.dtype
     if dtype not in CLAIMED and t.layout is _STRIDED and not t.is_nested:
+        if not kwargs and len(args) == 1 and type(args[0]) in _DEVICES:
+            return to(t, args[0])
         # Fast path: skip parsing unless an argument may be such a dtype, or `non_blocking=True`.
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
@@ -83,7 +85,7 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             elif kind is not str and (value is True or kind is type or isinstance(value, Tensor)):
                 break
         else:
-            return to(t, *args, **kwargs) if kwargs else to(t, *args)
+            return to(t, *args, **kwargs)
     elif dtype in CLAIMED and not kwargs and len(args) == 1 and names_mps(args[0]):  # a batch
         request = policy.request(dtype, False)
         if request is not None and t.layout is _STRIDED and not t.is_nested:

@@ -10,10 +10,12 @@ import torch
 
 from mpsshim.dtypes import policy
 from mpsshim.patches.device_align import calls, special_cases
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 
 
 def apply(edits: Edits) -> None:
+    facts.MPS_IS_USED.establish()  # it needs the dormant wrappers for CUDA too
     policy.prepare(edits)
     calls.install(edits)
     special_cases.install(edits)

@@ -1,7 +1,7 @@
 """Faults of `linear` and its backward. The call is too common for a kernel, so it is wrapped."""
 
-import math
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ _EXPANDED_GRADIENT = "linear with one output loses an expanded gradient"
 
 
 def _may_hit_linear_fault(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    shape, product = weight.shape, math.prod(input.stride())
-    overflows = type(product) is int and product > _INT32_MAX  # the compiler's sizes are symbolic
-    return overflows or len(shape) != 2 or shape[0] == 1 or shape[1] == 0
+    shape, product = weight.shape, prod(input.stride())
+    if type(product) is int and product > _INT32_MAX:  # the compiler's sizes are symbolic
+        return True
+    return len(shape) != 2 or shape[0] == 1 or shape[1] == 0
 
 
 def _has_overflowing_strides(call: Call) -> bool:
@@ -28,7 +29,7 @@ def _has_overflowing_strides(call: Call) -> bool:
     x = call.named["input"]
     if not batches.exceeds(x.stride(), _INT32_MAX):
         return False
-    return bool(x.stride() != tuple(math.prod(x.shape[d + 1 :]) for d in range(x.dim())))
+    return bool(x.stride() != tuple(prod(x.shape[d + 1 :]) for d in range(x.dim())))
 
 
 def _with_standard_strides(call: Call) -> Any:

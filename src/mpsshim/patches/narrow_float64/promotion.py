@@ -91,7 +91,7 @@ def _arithmetic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if not kwargs and len(args) == 2:
         first, second = args
         if type(second) is float:
-            if SMALLEST <= abs(second) <= LARGEST and not FLOAT64_WAS_DEFAULT.holds:
+            if SMALLEST <= second <= LARGEST and not FLOAT64_WAS_DEFAULT.holds:
                 return function(first, second)
         elif (
             type(first) is type(second) is Tensor
