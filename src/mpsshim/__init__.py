@@ -4,7 +4,7 @@ PYTEST_DONT_REWRITE, or pytest warns that a part of a plugin's package was impor
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpsshim.base.exceptions import PrecisionWarning, StrictError
 from mpsshim.base.release import __version__
@@ -16,6 +16,10 @@ from mpsshim.runtime.activation import activate as _activate
 from mpsshim.runtime.activation import load_into_shell as _load_into_shell
 from mpsshim.runtime.manager import disable, disabled, enable, status
 from mpsshim.runtime.report import report
+
+if TYPE_CHECKING:  # `__getattr__` imports them, with torch, when they are used
+    from mpsshim.comparing.comparison import Comparison as Comparison
+    from mpsshim.comparing.functions import compare as compare
 
 __all__ = [
     "Edits",
@@ -47,6 +51,8 @@ def unload_ipython_extension(shell: Any) -> None:
 def __getattr__(name: str) -> Any:
     if name in ("simulator", "events"):
         return importlib.import_module(f"{__name__}.{name}")
+    if module := {"compare": "functions", "Comparison": "comparison"}.get(name):
+        return getattr(importlib.import_module(f"{__name__}.comparing.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

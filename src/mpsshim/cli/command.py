@@ -44,12 +44,25 @@ def _parser() -> argparse.ArgumentParser:
         epilog='mpsshim does not choose the device: the script must ask for "mps".',
         allow_abbrev=False,
     )
-    _add_run_options(run)
+    _add_run_options(run, report="write every change to this file, as JSON")
+    compare = add(
+        "compare",
+        "run a script on the GPU and on the CPU, and say whether they agree",
+        usage="mpsshim compare [options] (script.py | -m module) [args ...]",
+        epilog='The script must ask for "mps". The exit status is 0 if they agree, 1 if they '
+        "differ, and 2 if there is no verdict.",
+        allow_abbrev=False,
+    )
+    job = "stop each run after this many optimizer steps: 50 by default, or all"
+    compare.add_argument("--steps", default="50", metavar="N", help=job)
+    job = "run in the working folder itself, and not in a copy of it"
+    compare.add_argument("--in-place", action="store_true", help=job)
+    _add_run_options(compare, report="write the verdict to this .html or .json file")
     add("list", "show every patch and variable")
     return parser
 
 
-def _add_run_options(run: argparse.ArgumentParser) -> None:
+def _add_run_options(run: argparse.ArgumentParser, report: str) -> None:
     run.add_argument(
         "--float64",
         metavar="MODE",
@@ -63,7 +76,7 @@ def _add_run_options(run: argparse.ArgumentParser) -> None:
         ("--simulate", "provide a simulated GPU, on Linux"),
     ):
         run.add_argument(flag, action="store_true", help=job)
-    run.add_argument("--report", metavar="FILE", help="write every change to this file, as JSON")
+    run.add_argument("--report", metavar="FILE", help=report)
     for flag, state in (("--enable", "on"), ("--disable", "off")):
         job = f"turn a patch {state}; `mpsshim list` has their names"
         run.add_argument(flag, action="append", default=[], metavar="PATCH", help=job)

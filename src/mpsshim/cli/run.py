@@ -24,21 +24,29 @@ else:
 
 
 def main(options: argparse.Namespace) -> int:
-    script = options.script[1:] if options.script[:1] == ["--"] else options.script
-    program = ["-m", *options.module, *options.script] if options.module else script
-    if not program:
-        options.error("name a script, or a module with -m")
-    if not options.module and script[0].lower().endswith(".ipynb"):
-        options.error("a notebook is not a script; put `import mpsshim` in its first cell instead")
-    variables = {**os.environ, **_variables(options)}
+    program = program_of(options)
+    variables = {**os.environ, **variables_of(options), "MPSSHIM_RUN": str(os.getpid())}
+    if options.report:
+        variables["MPSSHIM_REPORT"] = options.report
     if problem := install_checks.pth_problem():
         say(f"mpsshim: child processes will not be patched: {problem}")
         program = ["-c", _LAUNCHER, *program]
     os.execve(sys.executable, [sys.executable, *program], variables)
 
 
-def _variables(options: argparse.Namespace) -> dict[str, str]:
-    variables = {"MPSSHIM": "0" if settings.all_off() else "1", "MPSSHIM_RUN": str(os.getpid())}
+def program_of(options: argparse.Namespace) -> list[str]:
+    """The arguments that `python` would take."""
+    script = options.script[1:] if options.script[:1] == ["--"] else options.script
+    program: list[str] = ["-m", *options.module, *options.script] if options.module else script
+    if not program:
+        options.error("name a script, or a module with -m")
+    if not options.module and script[0].lower().endswith(".ipynb"):
+        options.error("a notebook is not a script; put `import mpsshim` in its first cell instead")
+    return program
+
+
+def variables_of(options: argparse.Namespace) -> dict[str, str]:
+    variables = {"MPSSHIM": "0" if settings.all_off() else "1"}
     for flag in ("simulate", "strict", "heal", "verify"):
         if getattr(options, flag):
             variables[f"MPSSHIM_{flag.upper()}"] = "1"
@@ -48,8 +56,6 @@ def _variables(options: argparse.Namespace) -> dict[str, str]:
             likely = nearest(mode, settings.FLOAT64_MODES)
             options.error(f"no float64 mode is called {options.float64}; did you mean {likely}?")
         variables["MPSSHIM_FLOAT64"] = mode
-    if options.report:
-        variables["MPSSHIM_REPORT"] = options.report
     patches = discovery.discover().patches
     for mode, lists in (("on", options.enable), ("off", options.disable)):
         for name in " ".join(lists).lower().replace("-", "_").replace(",", " ").split():

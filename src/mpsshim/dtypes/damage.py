@@ -24,6 +24,7 @@ _FEWEST_STEPS = 8  # fewer make no series
 AT_RISK = (torch.float64, torch.complex128, torch.int64, torch.int32)
 _RAISING = {"over": "raise", "under": "raise", "invalid": "ignore"}
 _warned: set[object] = set()  # the calls that have been warned of
+events.on_clear.append(_warned.clear)
 
 
 def checked_cast(

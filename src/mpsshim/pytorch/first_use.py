@@ -48,7 +48,7 @@ def watch(edits: Edits) -> None:
 
 def live_tensors() -> list[Tensor]:
     """The tensors that Python holds, for what happened before anyone watched."""
-    found = gc.get_referrers(*_with_subclasses(Tensor))  # an object refers to its class
+    found = gc.get_referrers(*with_subclasses(Tensor))  # an object refers to its class
     return [value for value in found if issubclass(type(value), Tensor)]
 
 
@@ -95,5 +95,5 @@ def _is_on_gpu(value: Any) -> bool:
     return issubclass(type(value), Tensor) and bool(internals.TensorBase.is_mps.__get__(value))
 
 
-def _with_subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+def with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(with_subclasses, kind.__subclasses__()))

@@ -83,6 +83,24 @@ def intercept(
         edits.when(facts.MPS_IS_USED, add)
 
 
+def intercept_on_every_device(edits: Edits, name: str, handler: Handler) -> None:
+    """Handle an overload's calls below autograd, in every thread and whatever their device."""
+    op = resolve(name)
+
+    def select(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        native = functools.partial(op.redispatch, keys.remove(Key.BackendSelect))
+        return handler(op, native, *_as_declared(name, args), **kwargs)
+
+    library = internals.new_library("IMPL", "aten", "")
+    edits.on_undo(library.reset)
+    with (
+        _override_warning_hidden()
+        if has_kernel(name, Key.BackendSelect)
+        else contextlib.nullcontext()
+    ):
+        library.impl(name, Key.BackendSelect, select, True)
+
+
 def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Function) -> None:
     """Handle an overload's calls while a key that torch does not use is on; other ops skip the key.
 

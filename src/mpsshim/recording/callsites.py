@@ -60,6 +60,10 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OUR_FOLDERS) and not filename.startswith(_COMMAND_FOLDER)
 
 
+def is_users(filename: str) -> bool:
+    return _role(filename) is _USER_ROLE
+
+
 def is_plumbing(filename: str) -> bool:
     """Whether code in this file only passes calls on, so that its caller is the one to name."""
     return _role(filename) is _PLUMBING_ROLE

@@ -141,6 +141,19 @@ def clear() -> None:
             mirror.clear()
 
 
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """Count a block's events by themselves, and forget them at its end."""
+    global _events, mirror
+    kept, _events, mirror = (_events, mirror), {}, None
+    clear()
+    try:
+        yield
+    finally:
+        clear()
+        _events, mirror = kept
+
+
 def _after_fork() -> None:
     """Start a forked child with no events, and without its parent's mirror."""
     global mirror

@@ -19,6 +19,11 @@ def advice(variable: str, op: str, purpose: str) -> str:
     return f"set {variable}={','.join(names)} to {purpose}"
 
 
+def named_in(found: list[Event]) -> dict[str, str]:
+    """The settings that avoid all these findings."""
+    return dict(pair for event in joined(found) for pair in _SETTING.findall(event.advice or ""))
+
+
 def joined(found: list[Event]) -> list[Event]:
     """The events, each such advice now naming the ops of all, so that any one of them is enough."""
     names: dict[str, set[str]] = {}

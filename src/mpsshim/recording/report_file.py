@@ -27,8 +27,11 @@ def events_since(path: str, time: float) -> list[Event]:
 
 
 def write(path: str, report: dict[str, Any]) -> None:
+    write_text(path, json.dumps(report, indent=2) + "\n")
+
+
+def write_text(path: str, text: str) -> None:
     """Replace the file in one step, so that a reader never sees part of it."""
-    text = json.dumps(report, indent=2) + "\n"
     if is_stream(path):
         Path(path).write_text(text, "utf-8")
         return

@@ -29,6 +29,7 @@ class _Slot:
     patch: Patch
     rank: int  # its wrappers go round those of a lower rank, whichever was applied first
     asked: Mode | None = None  # what enable() or disable() chose
+    imposed: Mode | None = None  # what a role of `compare` needs, whatever the program asks
     late: bool = False  # whether other code may have taken functions from its target
     edits: Edits | None = None
     failure: str = ""
@@ -36,7 +37,7 @@ class _Slot:
 
     @property
     def mode(self) -> Mode:
-        return self.asked or settings.mode(self.patch.name) or self.patch.default
+        return self.imposed or self.asked or settings.mode(self.patch.name) or self.patch.default
 
     @property
     def can_pause(self) -> bool:
@@ -100,6 +101,21 @@ def _suspend(change: int) -> None:
         _suspended += change
         pause.turn(_suspended > 0)
     if not all(slot.can_pause for slot in _slots().values()):
+        reconcile()
+
+
+@contextlib.contextmanager
+def imposed(modes: dict[str, Mode]) -> Iterator[None]:
+    """Hold these patches, and no others, in these modes. Then put every patch back as it was."""
+    before = [(slot, slot.imposed, slot.asked) for slot in _slots().values()]
+    try:
+        for name, slot in _slots().items():
+            slot.imposed = modes.get(name)
+        reconcile()
+        yield
+    finally:
+        for slot, mode, asked in before:
+            slot.imposed, slot.asked = mode, asked
         reconcile()
 
 
@@ -177,7 +193,7 @@ def _decide(slot: _Slot) -> Status:
         return result(State.DISABLED, "MPSSHIM=0")
     if _suspended and not slot.can_pause:
         return result(State.DISABLED, _PAUSED)
-    if slot.asked == "off":
+    if (slot.imposed or slot.asked) == "off":
         return result(State.DISABLED, "turned off by mpsshim.disable()")
     if mode == "off":
         why = f"{variable}=off" if settings.mode(patch.name) else f"off unless {variable}=1"

@@ -1,7 +1,9 @@
 """In a notebook, where exit never comes, show the summary after each cell that adds to it."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from mpsshim.base import settings, shell
@@ -39,6 +41,16 @@ def show_what_is_new(is_last: bool = False) -> None:
     )
     if text and settings.log_level() != "quiet":
         say(text)
+
+
+@contextlib.contextmanager
+def memory_kept() -> Iterator[None]:
+    """Remember what has been shown, across a block that counts its events apart."""
+    shown = set(_shown)
+    try:
+        yield
+    finally:
+        _shown.update(shown)
 
 
 def _after_cell(result: Any) -> None:

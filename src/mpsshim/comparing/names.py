@@ -1,0 +1,24 @@
+"""Name a parameter as its program does."""
+
+import gc
+import sys
+
+from torch import nn
+
+from mpsshim.pytorch import first_use
+
+
+def of_parameters() -> dict[int, str]:
+    """By id. The longest path is the one from the outermost module."""
+    names: dict[int, str] = {}
+    holders = gc.get_referrers(*first_use.with_subclasses(nn.Module))
+    for module in holders:
+        if issubclass(type(module), nn.Module) and vars(module):
+            for path, parameter in nn.Module.named_parameters(module):
+                name = f"{type(module).__name__}.{path}"
+                if name.count(".") > names.get(id(parameter), "").count("."):
+                    names[id(parameter)] = name
+    if pyro := sys.modules.get("pyro"):
+        for name, parameter in pyro.get_param_store().named_parameters():
+            names.setdefault(id(parameter), name)
+    return names
