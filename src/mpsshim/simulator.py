@@ -20,6 +20,7 @@ __all__ = [
     "device_was_created",
     "fault",
     "is_running",
+    "noise",
     "start",
     "surviving_aborts",
 ]
@@ -48,6 +49,7 @@ with _without_running_init("mpsshim_simulator"):
         device_was_created,
         fault,
         is_running,
+        noise,
         surviving_aborts,
     )
     from mpsshim_simulator.control import start as _start_device

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-from _mpsshim_env import read, say, switch, warn
+from _mpsshim_env import SWITCHES, read, say, switch, warn
 
 from .errors import SimulatedAbort, SimulatorError
 from .faults import FAULTS, Fault
@@ -95,6 +95,21 @@ def fault(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def noise(seed: int = 1) -> Iterator[None]:
+    """For a block, round differently from the CPU and draw other random numbers; 0 does neither.
+
+    Each change of the seed restarts the device's random stream, from torch's seed.
+    """
+    if not isinstance(seed, int) or seed < 0:
+        raise ValueError(f"the seed of the noise must be a whole number from 0 up, not {seed!r}")
+    before = _set_noise(seed)
+    try:
+        yield
+    finally:
+        _set_noise(before)
+
+
+@contextlib.contextmanager
 def convolution_limit(elements: int) -> Iterator[None]:
     """Lower the sample size, 2^31-1 on a Mac, above which a convolution has no kernel."""
     before = _running().sim_limit_convolution(ctypes.c_int64(elements))
@@ -140,7 +155,7 @@ def _install(macos: Version) -> None:
         raise SimulatorError("this torch already has a real MPS backend; unset MPSSHIM_SIMULATE")
     if sys.platform != "linux":
         raise SimulatorError(f"it runs on Linux only, and this is {sys.platform}")
-    from . import attention, build, lstm, ops, python_side  # these import torch
+    from . import attention, build, lstm, noisy_ops, ops, python_side  # these import torch
 
     release = torch_version()
     fallback = _fallback_enabled(release)
@@ -150,6 +165,7 @@ def _install(macos: Version) -> None:
         raise SimulatorError(f"{error}; delete that file to have it compiled again") from error
     for function in (device.sim_count, device.sim_limit_convolution, device.sim_limit_array):
         function.restype = ctypes.c_int64
+    device.sim_noise.restype = ctypes.c_uint64
     device.sim_first_abort.restype = ctypes.c_char_p
     advice = _missing_op_advice(release, torch.version.git_version)
     device.sim_start(*release, *macos, fallback, advice.encode())
@@ -157,7 +173,10 @@ def _install(macos: Version) -> None:
         device.sim_kernel(op.encode(), kind.encode())
     for op, computes in ops.sparse_kernels().items():
         device.sim_sparse_kernel(op.encode(), computes)
+    for op, adds_terms in noisy_ops.table().items():
+        device.sim_noisy_op(op.encode(), adds_terms)
     _device, _macos = device, macos
+    _set_noise(_noise_setting())
     for index, row in enumerate(FAULTS):
         for op in row.ops.split():
             words = (f"aten::{op}", row.condition, row.effect, row.message)
@@ -187,6 +206,12 @@ def _switch_row(index: int, on: bool) -> None:
         _active_rows.add(index)
     else:
         _active_rows.discard(index)
+
+
+def _set_noise(seed: int) -> int:
+    """Give the noise a seed, and return the one that it had."""
+    fitted = seed and (seed - 1) % (2**64 - 1) + 1  # no large seed may come to mean none
+    return int(_running().sim_noise(ctypes.c_uint64(fitted)))
 
 
 def _fallback_enabled(release: Version) -> bool:
@@ -226,6 +251,21 @@ def _macos_setting() -> Version | None:
     if value and macos is None:
         warn(f"MPSSHIM_SIMULATE_MACOS={value} is ignored; it takes a version such as 14 or 15.1")
     return macos
+
+
+def _noise_setting() -> int:
+    """The seed in `MPSSHIM_SIMULATE_NOISE`; 0 if it is off, unset or not understood."""
+    value = read("MPSSHIM_SIMULATE_NOISE")
+    if value.lower() in SWITCHES:
+        return int(SWITCHES[value.lower()])
+    with contextlib.suppress(ValueError):
+        if (seed := int(value or 0)) >= 0:
+            return seed
+    warn(
+        f"MPSSHIM_SIMULATE_NOISE={value} is not understood and is ignored; it takes 1, 0, or "
+        "another positive whole number as the seed of the noise"
+    )
+    return 0
 
 
 def _checked(macos: object) -> Version:

@@ -77,6 +77,11 @@ VARIABLES = (
         "The simulator imitates this macOS, and by default the newest.",
     ),
     Variable(
+        "MPSSHIM_SIMULATE_NOISE",
+        "1 or 0, or another whole number as a seed",
+        "The simulator rounds differently from the CPU, and has a random stream of its own.",
+    ),
+    Variable(
         "MPSSHIM_VERIFY_DIR",
         "a folder",
         "`verify` and `heal` write their reproductions there. For `heal` the default is "

@@ -68,6 +68,16 @@ extern "C" void sim_fault(int index, const char* op, const char* condition, cons
   else faults[op].push_back({conditions_named(condition), effect, message, &fault_switches[index]});
 }
 
+// Names an op of noisy_ops.py.
+extern "C" void sim_noisy_op(const char* op, bool adds_terms) { noisy_ops[op] = adds_terms; }
+
+// Sets the seed of the noise, or 0 for none. Returns the previous one.
+extern "C" uint64_t sim_noise(uint64_t seed) {
+  const uint64_t before = noise_seed.exchange(seed);
+  if (seed != before) choose_default_stream();
+  return before;
+}
+
 extern "C" void sim_switch(int index, bool on) { fault_switches[index] = on; }
 extern "C" int64_t sim_limit_convolution(int64_t elements) { return conv_sample_limit.exchange(elements); }
 extern "C" int64_t sim_limit_array(int64_t elements) { return array_limit.exchange(elements); }

@@ -10,6 +10,7 @@
 #include "faults.h"
 #include "generator.h"
 #include "host_views.h"
+#include "noise.h"
 #include "refusals.h"
 #include "waits.h"
 
@@ -33,18 +34,21 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
   const Call call{schema, Args(stack->data() + base, n)};
   const auto fault = as_fallback || has_sparse_operand(call) ? "" : fault_of(call);
   if (!as_fallback && must_wait(op, call)) ++waits;
+  const Noise noise = as_fallback ? Noise() : Noise(call);
+  const bool draws_own = noise_seed && !as_fallback && op.hasTag(at::Tag::nondeterministic_seeded);
   HostViews views;
   c10::SmallVector<std::pair<Tensor, Tensor>, 2> written;  // device, host
   for (size_t i = 0; i < n; ++i) {
     auto& v = (*stack)[base + i];
     const auto& arg = schema.arguments()[i];
     if (v.isDevice()) v = c10::Device(at::kCPU);
+    if (draws_own && v.isNone() && arg.name() == "generator") v = default_generator();
     if (v.isGenerator()) {
       auto g = v.toGenerator();
       const bool ok = as_fallback || g.device().is_mps();
       TORCH_CHECK(ok || schema.name() != "aten::randperm", "Expected a 'mps' generator device but found 'cpu'");
       TORCH_CHECK(ok, "Expected a 'mps' device type for generator but found '", g.device().type(), "'");
-      if (!as_fallback) v = static_cast<HostGenerator*>(g.unsafeGetGeneratorImpl())->host;
+      if (!as_fallback) v = host_of(g);
     }
     const bool host_ok = as_fallback || (arg.name() == "indices" && v.isList()) || arg.name() == "lengths";
     v = map_tensors(v, [&](const Tensor& t) {
@@ -67,7 +71,10 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
   ++(as_fallback ? fallbacks : kernels);
   const bool needs_operand = fault == "first_batch_only" || fault == "multiplies_by_mask";
   const Tensor operand = needs_operand ? call.first().clone() : Tensor();
+  std::optional<LentStream> lent;
+  if (draws_own && !call.has("generator")) lent.emplace();
   op.callBoxed(stack);
+  lent.reset();
   views.adopt_resized_storages();
   for (auto& [device, host] : written) {
     if (fault == "no_write") continue;
@@ -87,6 +94,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
   for (size_t i = 0; i < m; ++i) {
     auto& v = (*stack)[stack->size() - m + i];
     v = map_tensors(v, [&](const Tensor& t) {
+      noise.add_to(t);
       if (returns_zeros) t.zero_();
       if (fault == "first_batch_only" && i == 0) keep_first_batch(t, operand);
       if (fault == "multiplies_by_mask") t.masked_fill_(t.eq(0).logical_and(operand.isfinite().logical_not()), NAN);

@@ -10,6 +10,7 @@
 #include "faults.h"
 #include "host_views.h"
 #include "memory.h"
+#include "noise.h"
 #include "refusals.h"
 
 namespace {
@@ -74,19 +75,27 @@ std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& input, const Te
   KernelScope scope;
   TORCH_CHECK(grad.is_mps() && input.is_mps(), "_mps_linear_backward: grad_output and input needs to be mps layout");
   TORCH_CHECK(weight.is_mps(), "mps_linear_backward: weight needs to be mps layout");
-  const bool loses_input_gradient = fault_of("aten::linear_backward", {input, grad, weight, c10::IValue()}) == "zeros";
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::linear_backward", "");
+  const Stack args{input, grad, weight, c10::IValue()};
+  const Call call{op.schema(), args};
+  const bool loses_input_gradient = fault_of(call) == "zeros";
   ++kernels;
   async_copies.finish();
   HostViews views;
+  const Noise noise(call);
+  const auto deliver = [&](const Tensor& gradient) {
+    noise.add_to(gradient);
+    return views.to_device(gradient);
+  };
   const auto x = views.to_host(input), w = views.to_host(weight);
   const int64_t rows = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), out = w.dim() == 1 ? 1 : w.size(0);
   const auto g = views.to_host(grad).reshape({rows, out});
   const auto g_for_input = loses_input_gradient ? g.new_zeros(g.sizes()) : g;
-  Tensor bias_gradient = wanted[2] ? views.to_device(g.sum(0)) : Tensor();
+  Tensor bias_gradient = wanted[2] ? deliver(g.sum(0)) : Tensor();
   // From 2.14 a Mac casts it through the dispatcher, even to the dtype that it has.
   if (wanted[2] && torch_version >= Version(2, 14)) bias_gradient = bias_gradient.to(grad.scalar_type());
-  return {wanted[0] ? views.to_device(g_for_input.mm(w.reshape({out, x.size(-1)}).conj()).view(x.sizes())) : Tensor(),
-          wanted[1] ? views.to_device(g.t().mm(x.reshape({rows, x.size(-1)}).conj()).view(w.sizes())) : Tensor(),
+  return {wanted[0] ? deliver(g_for_input.mm(w.reshape({out, x.size(-1)}).conj()).view(x.sizes())) : Tensor(),
+          wanted[1] ? deliver(g.t().mm(x.reshape({rows, x.size(-1)}).conj()).view(w.sizes())) : Tensor(),
           bias_gradient};
 }
 
