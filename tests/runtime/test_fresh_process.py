@@ -68,6 +68,10 @@ WAYS_ONTO_THE_DEVICE = {
     "jit.load": "torch.jit.load(saved(torch.jit.save, torch.jit.script(nn.Linear(1, 1))), 'mps')",
     "cast": "with mpsshim.float64('exact'): torch.ones(1, dtype=F64, device='mps').float()",
     "DLPack": "torch.from_dlpack(torch.to_dlpack(torch._C.TensorBase.to(torch.ones(1), 'mps')))",
+    "native": "torch._C.TensorBase.to(torch.ones(1), 'mps')",
+    "positional op": "torch.ops.aten.to(torch.ones(1), torch.device('mps'), torch.float32)",
+    "traced": "torch.jit.trace(lambda x: (x / 255).to('mps'), torch.ones(2))",
+    "query": "torch.mps.driver_allocated_memory()",
     "inside disabled": "with mpsshim.disabled(): torch.ones(1, device='mps')",
     "while off": "mpsshim.disable(); x = torch.ones(1, device='mps'); mpsshim.enable()",
 }
@@ -100,16 +104,19 @@ CALLS = {
     "integers": "torch.ones(2, device='mps') * torch.tensor([2**30, 2**30 + 1], device='mps')",
     "scalar": "torch.ones((), device='mps') * torch.tensor(2.5, dtype=F64)",
     "exact": "mpsshim.float64('exact')(torch.vmap(lambda t: t.to('mps').sin()))(torch.ones(2).double())",
+    "str subclass": "torch.ones(1, dtype=F64, device=type('Name', (str,), {})('mps'))",
+    "stored operator": "stored[2](torch.ones((), device='mps'), torch.tensor(2.5, dtype=F64))",
+    "parameter": "nn.Parameter(mpsshim.float64('exact')(torch.ones)(1, dtype=F64, device='mps'))",
     "mistake": "torch.ones(2, device='mps') + torch.ones(3, device='mps')",
 }
 OUTCOMES = """
     os.environ["MPSSHIM_STRICT"] = "precision"
-    stored, result = [torch.cumsum, torch.Tensor.to], {{}}
+    stored, result = [torch.cumsum, torch.Tensor.to, torch.Tensor.__mul__], {{}}
     exec({trigger!r})
     for name, call in {calls!r}.items():
         try:
             made = eval(call)
-            result[name] = [str(made.dtype), made.device.type, made.tolist()]
+            result[name] = [type(made).__name__, str(made.dtype), made.device.type, made.tolist()]
         except Exception as error:
             result[name] = type(error).__name__
 """
@@ -121,12 +128,15 @@ SCALARS = {
     "cast": "leaf = torch.tensor(2.5, requires_grad=True); s = leaf.double()",
     "to": "leaf = torch.tensor(2.5, requires_grad=True); s = leaf.to(F64)",
     "sum": "leaf = torch.tensor([2.5], requires_grad=True); s = leaf.sum(dtype=F64)",
+    "attribute": "leaf = s = torch.tensor(2.5, dtype=F64); s.requires_grad = True",
+    "download": "leaf = torch.ones((), device='mps').requires_grad_()\n"
+    "s = torch.stack([leaf.cpu(), torch.ones((), dtype=F64)])[0]",
     "module": "leaf = nn.PReLU(init=2.5).double().weight; s = leaf[0]",
 }
 USES = {"product": "x * s", "in place": "x.mul_(s)", "op": "torch.ops.aten.mul(x, s)"}
 ONES = "x = torch.ones(3, device='mps')"
 # The most Python calls that a step of the benchmark may make inside the shim.
-BUDGETS = [5, 17, 37, 66]
+BUDGETS = [3, 17, 37, 66]
 
 PROGRAMS = {
     **{

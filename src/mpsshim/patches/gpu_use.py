@@ -46,8 +46,7 @@ def _watch_training(edits: Edits) -> None:
 
     backward_engine.run_inside(edits, _note_backward)
     first = edits.nested("first pass")
-    first.wrap(*internals.BACKWARD_ENGINE, first_pass)
-    edits.when(facts.MPS_IS_USED, lambda edits: first.undo())
+    first.until(facts.MPS_IS_USED, lambda part: part.wrap(*internals.BACKWARD_ENGINE, first_pass))
 
 
 def _note_backward(outputs: Sequence[Any]) -> None:

@@ -52,6 +52,7 @@ class _NeedsCpu(Exception):
 def apply(edits: Edits) -> None:
     internals.require("Python kernels")
     internals.optional(edits, "decompositions")
+    first_use.watch(edits)  # before torch 2.9, some kernels wait for it
     registered = internals.ops_with_kernel
     on_cpu = registered("CPU")
     missing = set(on_cpu).difference(*(registered(key.name) for key in kernels.RUN_ON_MPS))

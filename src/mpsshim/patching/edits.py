@@ -78,12 +78,15 @@ class Edits:
             else:
                 self.put(fact.waiting, later, None)
 
-    def dormant_until(self, fact: facts.Fact) -> "Edits":
-        """Edits whose wrappers wait for a fact.
+    def until(self, fact: facts.Fact, install: Callable[["Edits"], object]) -> None:
+        """Make edits that come off when a fact becomes true; none if it is."""
+        if not fact.holds:
+            install(inner := self.nested("watch"))
+            self.when(fact, lambda edits: inner.undo())
 
-        A function gets an empty handle meanwhile, since a program may store it where no rebinding
-        reaches. An operator, which Python looks up at each use, is left as it is.
-        """
+    def dormant_until(self, fact: facts.Fact) -> "Edits":
+        """Edits whose wrappers wait for a fact. A function gets an empty handle meanwhile, since
+        a program may store it where no rebinding reaches."""
         inner = self.nested("dormant")
         inner.name, inner._awaited = self.name, fact
         return inner
@@ -135,8 +138,7 @@ class Edits:
         layer = proxies.Layer(self.rank, key, wrapper, self.stays)
         if self._awaited is None or self._awaited.holds:
             return self._add(owner, name, layer)
-        if not name.startswith("__"):
-            self._add(owner, name, layer._replace(wrapper=None))
+        self._add(owner, name, layer._replace(wrapper=None))
         return self.when(self._awaited, lambda edits: edits._add(owner, name, layer))
 
     def _add(self, owner: Any, name: str, layer: proxies.Layer) -> None:

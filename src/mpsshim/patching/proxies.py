@@ -154,6 +154,6 @@ def _chain(wrapped: Any, layers: list[Layer]) -> object:
     for layer in layers:
         if layer.wrapper is not None:
             if call is not wrapped:  # a wrapper may read the name of what it wraps
-                call.__name__ = wrapped.__name__
+                call.__name__ = getattr(wrapped, "__func__", wrapped).__name__
             call = functools.partial(layer.wrapper, call)
     return staticmethod(call)

@@ -30,8 +30,8 @@ class Importers:
     def names_of(self, function: object) -> list[Name]:
         if id(function) not in self._held_ids:
             return []
-        every = ((names, item) for names in self._namespaces for item in names.copy().items())
-        return [(names, key) for names, (key, value) in every if value is function]
+        holders = (n for n in self._namespaces if id(function) in map(id, n.values()))
+        return [(n, key) for n in holders for key, value in n.copy().items() if value is function]
 
 
 def importers() -> Importers:

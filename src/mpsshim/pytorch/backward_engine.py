@@ -15,7 +15,7 @@ from mpsshim.pytorch import first_use, internals
 Seeds = tuple[Tensor | None, ...]  # the gradients that a pass starts from
 ContextFor = Callable[[Sequence[Any]], AbstractContextManager[object] | None]
 
-before_next_pass: dict[Callable[[], None], None] = {}  # each is called once
+before_next_pass: set[Callable[[], None]] = set()  # it is called once
 _contexts: dict[str, ContextFor] = {}
 _before_create_graph: dict[str, Callable[[], None]] = {}
 _seed_adjusters: dict[str, Callable[[Sequence[Any], Seeds], Seeds]] = {}
@@ -47,8 +47,8 @@ def install(edits: Edits) -> None:
 
 def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
     """After the outputs come the seeds, `keep_graph` and `create_graph`."""
-    while before_next_pass:
-        before_next_pass.popitem()[0]()
+    if before_next_pass:
+        before_next_pass.pop()()
     if _before_create_graph and (args[2] if len(args) > 2 else kwargs.get("create_graph")):
         for action in list(_before_create_graph.values()):
             action()

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import gc
 import pkgutil
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
@@ -127,14 +126,6 @@ def parse_to(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool, Any]:
 def convert_state(module: nn.Module, convert: Callable[[Tensor], Tensor], **options: bool) -> Any:
     """Replace a module's parameters, gradients and buffers, keeping each parameter's identity."""
     return getattr(module, CONVERT_STATE)(convert, **options)
-
-
-def ways_onto_a_device() -> list[Place]:
-    """What can make a tensor on any device, other than the public functions with a `device`."""
-    return [
-        *((sys.modules[__name__], "plain_to"), (Tensor, "new"), (torch.jit, "load")),
-        *((torch, "from_dlpack"), (torch.utils.dlpack, "from_dlpack")),
-    ]
 
 
 def base_of(t: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import first_use, internals, mapping, operands, quirks
+from mpsshim.pytorch import internals, mapping, operands, quirks
 from mpsshim.pytorch.internals import Key, OpOverload, schema_of
 
 Native = Function | None  # the kernel that would have run; None if MPS has none
@@ -79,8 +79,15 @@ def intercept(
     if quirks.overridden_kernels_can_be_called() or is_missing(name):
         add(edits)
     else:  # it may stand on `BackendSelect`, through which the CPU's calls pass too
-        first_use.watch(edits)
         edits.when(facts.MPS_IS_USED, add)
+
+
+def register(edits: Edits, name: str, key: Any, kernel: Function, with_keys: bool = False) -> None:
+    """Put a bare kernel over whatever an overload has on a key."""
+    library = internals.new_library("IMPL", name.partition("::")[0], "")
+    edits.on_undo(library.reset)
+    with _override_warning_hidden() if has_kernel(name, key) else contextlib.nullcontext():
+        library.impl(name, key, kernel, with_keys)
 
 
 def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Function) -> None:
@@ -107,9 +114,7 @@ def intercept_all_on_free_key(
     others.fallback_fallthrough()
     internals.skip_in_higher_order_ops(edits, key)
     for name, handler in handlers.items():
-        library = internals.new_library("IMPL", name.partition("::")[0], "")
-        edits.on_undo(library.reset)
-        library.impl(name, key, functools.partial(handler, functools.partial(native, name)))
+        register(edits, name, key, functools.partial(handler, functools.partial(native, name)))
 
 
 def is_ours(name: str) -> bool:

@@ -75,7 +75,8 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     dtype = t.dtype
     if dtype not in CLAIMED and t.layout is _STRIDED and not t.is_nested:
         if not kwargs and len(args) == 1 and type(args[0]) in _DEVICES:
-            return to(t, args[0])
+            result = to(t, args[0])
+            return scalars.noted(result, t) if result.requires_grad else result
         # Fast path: skip parsing unless an argument may be such a dtype, or `non_blocking=True`.
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
@@ -85,7 +86,8 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             elif kind is not str and (value is True or kind is type or isinstance(value, Tensor)):
                 break
         else:
-            return to(t, *args, **kwargs)
+            result = to(t, *args, **kwargs)
+            return scalars.noted(result, t) if result.requires_grad else result
     elif dtype in CLAIMED and not kwargs and len(args) == 1 and names_mps(args[0]):  # a batch
         request = policy.request(dtype, False)
         if request is not None and t.layout is _STRIDED and not t.is_nested:
@@ -96,7 +98,7 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if result is not None:
             return result
     args, kwargs = _adjusted("to", t, args, kwargs)
-    result = scalars.noted(to(t, *args, **kwargs))
+    result = scalars.noted(to(t, *args, **kwargs), t)
     if NARROWED.holds and asked is not None and asked.dtype is not None:
         values.check_converted(t, result, args)
     return result

@@ -102,7 +102,7 @@ def _arithmetic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     scalars.note((*args, *kwargs.values()))
     if NARROWED.holds:
         values.check_operands(args, kwargs)
-    return operators.call_with_promotion_retry(_PATCH, function, *args, **kwargs)
+    return scalars.noted(operators.call_with_promotion_retry(_PATCH, function, *args, **kwargs))
 
 
 def _scale_in_place(function: Function, /, *args: Any, **kwargs: Any) -> Any:

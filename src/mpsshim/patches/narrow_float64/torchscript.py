@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes import modes, policy, scalars
+from mpsshim.dtypes import modes, policy
 from mpsshim.dtypes.entry import operators
 from mpsshim.dtypes.hosted import scripts as exact_scripts
 from mpsshim.dtypes.hosted import support
 from mpsshim.dtypes.hosted.tensor import is_hosted
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
-from mpsshim.patching.facts import MPS_IS_USED
+from mpsshim.patching.facts import MPS_IS_USED, SCALAR_NEEDS_GRADIENT
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, kernels, operands, scripts
 from mpsshim.pytorch.internals import OpOverload
@@ -46,9 +46,9 @@ def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (facts.names_mps or any(t.is_mps for t in found) or any(map(operands.names_mps, given))):
         return call(script, *args, **kwargs)
     MPS_IS_USED.establish()
-    scalars.note(found)
     is_exact = modes.is_exact() and policy.can_host()
-    widens = _may_widen(facts, given)
+    if widens := _may_widen(facts, given):  # it may make such a scalar out of our sight
+        SCALAR_NEEDS_GRADIENT.establish()
     if any(map(is_hosted, found)) or (is_exact and widens):
         support.ensure()
         return exact_scripts.run(functools.partial(call, script), owner, facts, args, kwargs)

@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from mpsshim.base import locks
+from mpsshim.base import locks, versions
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import first_use, workers
+from mpsshim.pytorch import first_use, internals, workers
 
-_DEVICE_QUERIES = ("device_count", "synchronize", "empty_cache", "current_allocated_memory")
+_DEVICE_QUERIES = """device_count synchronize empty_cache current_allocated_memory
+    driver_allocated_memory recommended_max_memory set_per_process_memory_fraction"""
 
 
 class Unusable(Tensor):
@@ -37,12 +38,16 @@ class Unusable(Tensor):
 def install(edits: Edits) -> None:
     first_use.watch(edits)
     edits.when(facts.FORKED_WITH_DEVICE, _refuse_mps)
-    if not facts.DEVICE_EXISTS.holds:
-        watch = edits.nested("first query")
-        watch.stays = True
-        for name in _DEVICE_QUERIES:
-            watch.wrap_if_present(torch.mps, name, _query)
-        edits.when(facts.DEVICE_EXISTS, lambda edits: watch.undo())
+    edits.until(facts.DEVICE_EXISTS, _watch_queries)
+
+
+def _watch_queries(edits: Edits) -> None:
+    edits.stays = True
+    for name in _DEVICE_QUERIES.split():
+        edits.wrap_if_present(torch.mps, name, _query)
+    edits.wrap_if_present(getattr(torch, "accelerator", None), "synchronize", _query)
+    if versions.torch_is("<2.13") and internals.has("backward passes"):
+        edits.wrap(*internals.BACKWARD_ENGINE, _query)  # in 2.5 even a pass on the CPU creates it
 
 
 def device_exists() -> bool:
