@@ -26,14 +26,12 @@ class Region(NamedTuple):
 
     mode: Float64Mode | None = None
     chooser: str | None = None  # a patch that wants `exact` here, if the mode is `auto`
+    outer: "Region | None" = None  # what holds again after a `with` block
 
 
 NO_REGION = Region()
 
 _region = contextvars.ContextVar("float64_region", default=NO_REGION)
-_outer_regions: contextvars.ContextVar[tuple[Region, ...]] = contextvars.ContextVar(
-    "outer_float64_regions", default=()
-)
 _choosers: dict[str, None] = {}  # the patches that want `exact` for the whole process
 
 
@@ -120,14 +118,12 @@ class Choice:
         self._mode, self._chooser = mode, chooser
 
     def __enter__(self) -> None:
-        _outer_regions.set((*_outer_regions.get(), _region.get()))
-        _region.set(self._region_here())
+        _region.set(self._region_here()._replace(outer=_region.get()))
         prepare()
 
     def __exit__(self, *error: object) -> None:
-        if outer := _outer_regions.get():  # a generator may be closed in another thread
-            _region.set(outer[-1])
-            _outer_regions.set(outer[:-1])
+        if outer := _region.get().outer:  # a generator may be closed in another thread
+            _region.set(outer)
 
     def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         """A generator or a coroutine is in the region while it runs, and its caller never is."""
@@ -172,7 +168,6 @@ class _Paused:
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self._outer_regions: tuple[Region, ...] = ()
 
     @types.coroutine
     def run(self, steps: Any) -> Generator[Any, Any, Any]:
@@ -188,10 +183,8 @@ class _Paused:
                 advance, value = steps.throw, error
 
     def _step(self, advance: Callable[[Any], Any], value: Any) -> Any:
-        token = _outer_regions.set(self._outer_regions)
         with resumed(self._region):
             try:
                 return advance(value)
             finally:
-                self._region, self._outer_regions = _region.get(), _outer_regions.get()
-                _outer_regions.reset(token)
+                self._region = _region.get()
