@@ -9,7 +9,6 @@ five seeds, gives -1.86 to 3,917,959. lab's jitter of 1e-12 is none in float32, 
 Cholesky that fails is retried with more.
 """
 
-import contextvars
 import importlib
 import sys
 from typing import Any
@@ -25,7 +24,6 @@ from mpsshim.recording import events
 
 _PATCH = "neuralprocesses"
 _JITTERS = (1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)  # relative to the diagonal
-_in_objective = contextvars.ContextVar("in_objective", default=False)
 
 
 def apply(edits: Edits) -> None:
@@ -55,11 +53,7 @@ def _objective(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             kwargs["dtype_lik"] = available
             what = f"{function.__name__} used float32 instead of float64"
             events.record(_PATCH, "narrowed", what, origin="requested")
-        token = _in_objective.set(True)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _in_objective.reset(token)
+        return function(*args, **kwargs)
 
 
 def _is_on_mps(args: operands.Args) -> bool:
@@ -72,7 +66,7 @@ def _is_on_mps(args: operands.Args) -> bool:
 
 def _cholesky(cholesky: Any, a: Any, /) -> Any:
     """Give each float32 matrix of a batch the least jitter that lets it factorise."""
-    is_ours = _in_objective.get() and isinstance(a, Tensor) and a.is_mps
+    is_ours = modes.current_region().chooser == _PATCH and isinstance(a, Tensor) and a.is_mps
     if not is_ours or a.dtype is torch.float64:
         return cholesky(a)
     try:
