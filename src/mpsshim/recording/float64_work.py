@@ -31,9 +31,8 @@ _FEWEST_OPS = 100  # below which there is no verdict
 # By the id of a code object, which is slow to hash. Each is kept, so that no id is used again.
 _lines: dict[int, dict[int, Event] | None] = {}  # each one's events by offset; None for plumbing
 _codes: list[CodeType] = []
-_choosers: set[str] = set()
 _device_bytes = 0
-_hosted: set[str] = set()  # what the program has had hosted: float64, sparse tensors, or both
+_hosted: set[str] = set()  # why tensors were hosted: float64, sparse, a patch that chose exact
 
 
 def count_op(nbytes: int) -> None:
@@ -85,8 +84,13 @@ def note_sparse() -> None:
     _hosted.add(_SPARSE)
 
 
-def note_float64() -> None:
+def note_float64(chooser: str | None) -> None:
+    """Note that float64 is hosted, and say in the report which patch chose that, if one did."""
     _hosted.add(PATCH)
+    if chooser and chooser not in _hosted:
+        _hosted.add(chooser)
+        advice = "MPSSHIM_FLOAT64=narrow would use float32 on the GPU instead"
+        events.record(chooser, "cpu", CHOSE_EXACT, advice=advice, message="float64-on-cpu")
 
 
 def _first_sight(code: CodeType) -> dict[int, Event] | None:
@@ -97,16 +101,10 @@ def _first_sight(code: CodeType) -> dict[int, Event] | None:
     return _lines.setdefault(id(code), None if callsites.is_plumbing(code.co_filename) else {})
 
 
-def note_chooser(patch: str) -> None:
-    if patch not in _choosers:
-        _choosers.add(patch)
-        advice = "MPSSHIM_FLOAT64=narrow would use float32 on the GPU instead"
-        events.record(patch, "cpu", CHOSE_EXACT, advice=advice, message="float64-on-cpu")
-
-
-def note_device_round(allocated: int) -> None:
+def estimate_gpu_work() -> None:
+    """Note that the GPU has done a piece of work, and how much memory it had to work on."""
     global _device_bytes
-    _device_bytes += allocated
+    _device_bytes += sys.modules["torch.mps"].current_allocated_memory()
 
 
 def verdict(found: list[Event]) -> list[Event]:
@@ -140,7 +138,6 @@ def _gpu_was_idle(found: list[Event]) -> bool:
 def _start_afresh() -> None:
     global _device_bytes
     _lines.clear()
-    _choosers.clear()
     _hosted.clear()
     _device_bytes = 0
 

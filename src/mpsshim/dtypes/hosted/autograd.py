@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils.hooks import BackwardHook
 
 from mpsshim.dtypes import modes
-from mpsshim.dtypes.hosted import transfers, work
+from mpsshim.dtypes.hosted import transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
 from mpsshim.patching import facts, proxies
 from mpsshim.patching.edits import Edits
@@ -25,6 +25,7 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import functorch, internals, operands, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.subclasses import subclasses_are_on, without_subclasses
+from mpsshim.recording import float64_work
 
 _SAVED_TENSORS: Any = BackwardCFunction.saved_tensors
 _subclasses_were_on = contextvars.ContextVar("subclasses_were_on", default=False)
@@ -85,7 +86,7 @@ def _run_engine(run: Function, outputs: Any, seeds: Any, /, *args: Any, **kwargs
     """Run a pass from seeds that lie beside their outputs. Its hooks see what the program sees."""
     slots = _slots(outputs)
     if any(slot and slot.is_on_device for slot in slots):
-        work.estimate_gpu_work()
+        float64_work.estimate_gpu_work()
     with subclasses.with_subclasses() if _subclasses_were_on.get() else contextlib.nullcontext():
         return run(outputs, _each(_for_engine, seeds, slots), *args, **kwargs)
 

@@ -5,22 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import layouts, op_table, placement, transfers, work
+from mpsshim.dtypes import modes
+from mpsshim.dtypes.hosted import layouts, op_table, placement, transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, host, set_data
 from mpsshim.dtypes.request import Request
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, signatures
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 from mpsshim.pytorch.subclasses import without_subclasses
-from mpsshim.recording.float64_work import count_op
+from mpsshim.recording import float64_work
 
 
 def to_mps(t: Tensor, request: Request, **options: Any) -> Tensor:
     """`t.to("mps", request.dtype)` as a new hosted tensor."""
-    work.note_chooser()
+    float64_work.note_float64(modes.chooser())
     with without_subclasses():
         result = op_table.convert(t, MPS, request.dtype, **options)
-        count_op(operands.nbytes(result))
+        float64_work.count_op(operands.nbytes(result))
     return result
 
 
@@ -29,7 +30,7 @@ def of_layout(t: Tensor, dtype: torch.dtype, is_new: bool = False) -> Tensor:
     with without_subclasses():
         is_ready = is_new and dtype is t.dtype
         result = placement.host_or_upload(t if is_ready else layouts.copy_on_cpu(t, dtype))
-        count_op(operands.nbytes(result))
+        float64_work.count_op(operands.nbytes(result))
     return result
 
 
@@ -48,7 +49,7 @@ def call_on_cpu(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 def call(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
     """Make a call whose `dtype` argument, given or implied, is float64 or complex128."""
-    work.note_chooser()
+    float64_work.note_float64(modes.chooser())
     name = signatures.plain_name(operands.name_of(function))
     if signatures.is_factory(name) or "device" in kwargs:
         kwargs = {**kwargs, "device": CPU}
@@ -62,7 +63,7 @@ def call(function: Function, args: Args, kwargs: Kwargs, request: Request) -> An
 
 def promote(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
     """Make a call whose operands promote to float64, although none on MPS is float64."""
-    work.note_chooser()
+    float64_work.note_float64(modes.chooser())
     return call_on_cpu(function, args, kwargs)
 
 

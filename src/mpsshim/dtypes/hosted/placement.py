@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpsshim.dtypes import narrowing
 from mpsshim.dtypes.damage import checked_cast
-from mpsshim.dtypes.hosted import layouts, transfers, work
+from mpsshim.dtypes.hosted import layouts, transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import DOUBLES, double_of
 from mpsshim.patching import proxies
@@ -92,7 +92,7 @@ def run_on_cpu(
         float64_work.count_op(operands.nbytes(written or result))
     for target in written:
         if target.is_mps:
-            work.count_crossing(target, to_cpu=False)
+            transfers.count_upload(target)
     return result
 
 

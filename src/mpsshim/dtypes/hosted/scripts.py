@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from mpsshim.base import locks
-from mpsshim.dtypes import narrowing
+from mpsshim.dtypes import modes, narrowing
 from mpsshim.dtypes.damage import checked_cast
-from mpsshim.dtypes.hosted import placement, shared_values, transfers, work
+from mpsshim.dtypes.hosted import placement, shared_values, transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
@@ -42,7 +42,7 @@ def install(edits: Edits) -> None:
 
 def run(call: Function, owner: Any, facts: Facts, args: Args, kwargs: Kwargs) -> Any:
     """Make `call(*args, **kwargs)`, a script with these facts and, if it is a method, an owner."""
-    work.note_chooser()
+    float64_work.note_float64(modes.chooser())
     with without_subclasses(), state_lock if facts.attributes else contextlib.nullcontext():
         state = {path: scripts.read(owner, path) for path in facts.attributes}
         found = [*operands.tensors((args, kwargs, state)), *facts.constants]
@@ -158,7 +158,7 @@ def _write_back(original: Tensor, copy: Tensor, mode: "_OnCpu") -> None:
         else:
             operands.write(original.data, value.detach())
         if original.is_mps:
-            work.count_crossing(original, to_cpu=False)
+            transfers.count_upload(original)
 
 
 def _placed(result: Any, on_cpu: tuple[bool, ...], receive: Convert) -> Any:

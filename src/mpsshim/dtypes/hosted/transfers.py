@@ -7,22 +7,28 @@ can tell whether a copy is still right.
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import work
+from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS
+from mpsshim.recording import float64_work
 
 
 def download(t: Tensor) -> Tensor:
     """A new CPU copy of a device tensor."""
     copy = plain_to(t, CPU, copy=True)  # in a trace, the flag tells it from the program's own move
-    work.count_crossing(copy, to_cpu=True)
+    float64_work.record("moved", float64_work.DOWNLOADED, operands.nbytes(copy))
+    float64_work.estimate_gpu_work()
     return copy
 
 
 def upload(t: Tensor) -> Tensor:
     """A new device copy of a CPU tensor."""
-    work.count_crossing(t, to_cpu=False)
+    count_upload(t)
     return plain_to(t, MPS)
+
+
+def count_upload(t: Tensor) -> None:
+    float64_work.record("moved", float64_work.UPLOADED, operands.nbytes(t))
 
 
 def on_cpu(t: Tensor) -> Tensor:
