@@ -4,6 +4,7 @@ In a worker, `default_collate` and the collate functions that copy it, such as P
 stack into `element.new(storage)`, where the storage is new shared memory on the element's device.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -17,35 +18,36 @@ from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import first_use, internals, workers
 
-_for_batches: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+Storages = weakref.WeakSet[torch.UntypedStorage]
 
 
 def install(edits: Edits) -> None:
+    for_batches = Storages()
     later = first_use.deferred(edits)
-    later.wrap(Tensor, "new", _new)
+    later.wrap(Tensor, "new", functools.partial(_new, for_batches))
     later.wrap(*workers.PIN_BATCH, _pin)
-    edits.when(facts.MPS_IS_USED, _keep_batches_on_the_device)
+    edits.when(facts.MPS_IS_USED, functools.partial(_keep_batches_on_the_device, for_batches))
 
 
-def _keep_batches_on_the_device(edits: Edits) -> None:
+def _keep_batches_on_the_device(for_batches: Storages, edits: Edits) -> None:
     new_shared = getattr(*workers.NEW_SHARED_STORAGE).__func__
 
     def new_storage(cls: type, size: int, *, device: Any = "cpu") -> Any:
         if torch.device(device).type != "mps":
             return new_shared(cls, size, device=device)
         storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-        _for_batches.add(storage)
+        for_batches.add(storage)
         return storage
 
     edits.set(*workers.NEW_SHARED_STORAGE, classmethod(new_storage))
 
 
-def _new(new: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _new(for_batches: Storages, new: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Give a batch of hosted tensors memory of its own, since it cannot lie in the device's."""
     if isinstance(t, Hosted) and args and torch.is_storage(args[0]):
         is_typed = isinstance(args[0], torch.TypedStorage)
         storage = internals.untyped(args[0]) if is_typed else args[0]
-        if storage in _for_batches:
+        if storage in for_batches:
             return t.new_empty(storage.nbytes() // t.element_size())
     return new(t, *args, **kwargs)
 
