@@ -17,7 +17,7 @@ from mpsshim.pytorch.operands import CPU, MPS
 
 _ALIGNMENT = 16  # gaps are left out in multiples of the largest element's size
 
-_lock = locks.new_lock()  # a pool sends in one thread and receives in another; MPS bears only one
+lock = locks.new_lock()  # a pool sends in one thread and receives in another; MPS bears only one
 
 
 class View(NamedTuple):
@@ -43,7 +43,7 @@ class Item(NamedTuple):
 
 
 def pack(items: list[Item]) -> list[Block]:
-    with _lock, internals.without_torch_function():
+    with lock, internals.without_torch_function():
         by_storage: dict[torch.UntypedStorage, list[Item]] = {}
         for item in items:
             values = item.tensor.detach().resolve_conj().resolve_neg()
@@ -54,7 +54,7 @@ def pack(items: list[Item]) -> list[Block]:
 def unpack(blocks: list[Block]) -> dict[int, Tensor]:
     """Rebuild the plain tensors, by slot. Those that cannot be on the real device are on the CPU."""
     found = {}
-    with _lock, internals.without_torch_function():
+    with lock, internals.without_torch_function():
         for block in blocks:
             device = CPU if block.is_hosted or forks.refuses_mps() else MPS
             memory = torch.empty(len(block.data), dtype=torch.uint8, device=device)

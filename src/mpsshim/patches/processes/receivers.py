@@ -15,13 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.base import locks
+from mpsshim.patches.processes import cargo
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, workers
 
 fetches_upload = False  # a message may arrive while the patch is off
-_lock = locks.new_lock()
 _waiting: list[tuple[Tensor, Callable[[], Tensor]]] = []
 
 
@@ -60,7 +59,7 @@ def now_or_later(make: Callable[[], Tensor]) -> Tensor:
     with internals.without_torch_function():
         awaited = torch.empty(0, device="cpu")
     awaited.__class__ = Awaited
-    with _lock:
+    with cargo.lock:
         _waiting.append((awaited, make))
     return awaited
 
@@ -69,7 +68,7 @@ def upload() -> None:
     """Make every awaited tensor the real one. After a failure, the rest are still awaited."""
     if not _waiting:
         return
-    with _lock:
+    with cargo.lock:
         while _waiting:
             awaited, make = _waiting[-1]
             workers.become(awaited, make())
