@@ -18,8 +18,6 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import backward_engine, first_use, internals
 from mpsshim.recording import events, gpu_use
 
-_last_was_on_gpu: bool | None = None  # of the backward passes
-
 
 def apply(edits: Edits) -> None:
     first_use.watch(edits)
@@ -36,41 +34,35 @@ def probe() -> None:
 
 
 def _watch_training(edits: Edits) -> None:
-    """Until MPS is used every pass is on the CPU, so only the first needs a look."""
+    """Note the device of a backward pass's loss, if that of the pass before was another."""
+    last_was_on_gpu: bool | None = None
+
+    def note(outputs: Sequence[Any]) -> None:
+        nonlocal last_was_on_gpu
+        if not outputs or type(loss := outputs[0]) is not Tensor:
+            return  # a subclass may be hosted, or stand in while torch compiles
+        if not has_torch_function_unary(loss) and loss.is_mps is last_was_on_gpu:
+            return  # nearly every pass, which is spared the cost of the guard
+        with internals.without_torch_function():
+            on_gpu, on_cpu = loss.is_mps, loss.is_cpu
+        if (on_gpu or on_cpu) and on_gpu is not last_was_on_gpu:
+            last_was_on_gpu = on_gpu
+            what = gpu_use.TRAINED_ON_GPU if on_gpu else gpu_use.TRAINED_ON_CPU
+            events.record(gpu_use.PATCH, "note", what, message=None if on_gpu else "cpu-training")
+
+    def forget() -> None:
+        nonlocal last_was_on_gpu
+        last_was_on_gpu = None
 
     def first_pass(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
-        _note_backward(outputs)
-        if _last_was_on_gpu is not None:
+        note(outputs)
+        if last_was_on_gpu is not None:
             first.undo()
         return run(outputs, *args, **kwargs)
 
-    backward_engine.run_inside(edits, _note_backward)
-    first = edits.nested("first pass")
+    events.on_clear.append(forget)
+    edits.on_undo(lambda: events.on_clear.remove(forget))
+    backward_engine.run_inside(edits, note)
+    first = edits.nested("first pass")  # until MPS is used, every later pass is on the CPU too
     first.wrap(*internals.BACKWARD_ENGINE, first_pass)
     edits.when(facts.MPS_IS_USED, lambda edits: first.undo())
-
-
-def _note_backward(outputs: Sequence[Any]) -> None:
-    """Note the device of a pass's loss, if that of the pass before was another.
-
-    A subclass says nothing of the device: it may be hosted, or stand in while torch compiles.
-    """
-    global _last_was_on_gpu
-    if not outputs or type(loss := outputs[0]) is not Tensor:
-        return
-    if not has_torch_function_unary(loss) and loss.is_mps is _last_was_on_gpu:
-        return  # nearly every pass, which is spared the cost of the guard
-    with internals.without_torch_function():
-        on_gpu, on_cpu = loss.is_mps, loss.is_cpu
-    if (on_gpu or on_cpu) and on_gpu is not _last_was_on_gpu:
-        _last_was_on_gpu = on_gpu
-        what = gpu_use.TRAINED_ON_GPU if on_gpu else gpu_use.TRAINED_ON_CPU
-        events.record(gpu_use.PATCH, "note", what, message=None if on_gpu else "cpu-training")
-
-
-def _forget_last_pass() -> None:
-    global _last_was_on_gpu
-    _last_was_on_gpu = None
-
-
-events.on_clear.append(_forget_last_pass)
