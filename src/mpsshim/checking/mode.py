@@ -6,13 +6,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from mpsshim.checking.patterns import computes_values, may_copy
 from mpsshim.patching import pause
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands
-from mpsshim.pytorch.internals import LightDispatchMode, OpOverload, schema_of
+from mpsshim.pytorch.internals import LightDispatchMode, OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 
 Proceed = Callable[[OpOverload, Args, Kwargs], Any]
@@ -96,27 +94,13 @@ class Watcher(LightDispatchMode):
                 return self.run(internals.call_kernel, op, parts, *args, **(kwargs or {}))
             return op(*args, **kwargs) if kwargs else op(*args)
         except RuntimeError:
-            rewrapped = _with_numbers_as_tensors(op, args)
-            if rewrapped is None:
+            # Most ops refuse numbers alone, as which the constants of a traced graph arrive.
+            if not isinstance(op, OpOverload) or list(operands.tensors(args)):
+                raise
+            rewrapped = operands.with_numbers_as_tensors(op, args)
+            if not list(operands.tensors(rewrapped)):
                 raise
         return op(*rewrapped, **(kwargs or {}))
-
-
-def _with_numbers_as_tensors(op: OpOverload, args: Args) -> Args | None:
-    """The arguments of an op on wrapped numbers alone, such as the constants of a traced graph.
-
-    A mode is given them as Python numbers, which most ops then refuse. None for any other call.
-    """
-    if not isinstance(op, OpOverload) or any(True for _ in operands.tensors(args)):
-        return None
-    dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-    rewrapped = tuple(
-        torch.tensor(value, dtype=dtypes[type(value)], device=operands.CPU)
-        if isinstance(argument.type, torch.TensorType) and type(value) in dtypes
-        else value
-        for value, argument in zip(args, schema_of(op).arguments, strict=False)
-    )
-    return rewrapped if any(True for _ in operands.tensors(rewrapped)) else None
 
 
 @contextlib.contextmanager

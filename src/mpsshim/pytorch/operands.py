@@ -21,6 +21,7 @@ CPU = torch.device("cpu")
 _SPARSE_LAYOUTS = frozenset(
     getattr(torch, f"sparse_{n}") for n in ("coo", "csr", "csc", "bsr", "bsc")
 )
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # Written although no schema says so.
 _SIDE_OUTPUTS = ("running_mean", "running_var", "noise")
 _IN_PLACE_OPERATORS = {
@@ -137,6 +138,16 @@ def bind(op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
     """An op's arguments by their names in its schema, defaults included."""
     names, defaults = _signature(op)
     return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+
+
+def with_numbers_as_tensors(op: OpOverload, args: Args) -> Args:
+    """Turn numbers back into tensors where the schema has one: a dispatch mode gets them unwrapped."""
+    return tuple(
+        torch.tensor(value, dtype=_NUMBERS[type(value)], device=CPU)
+        if type(value) in _NUMBERS and isinstance(argument.type, torch.TensorType)
+        else value
+        for value, argument in zip(args, schema_of(op).arguments, strict=False)
+    )
 
 
 def outputs(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:

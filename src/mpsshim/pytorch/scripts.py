@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.pytorch import operands
-from mpsshim.pytorch.internals import LightDispatchMode, OpOverload, find, place, schema_of
+from mpsshim.pytorch.internals import LightDispatchMode, OpOverload, find, place
 
 Path = tuple[str, ...]  # of an attribute, from the module that owns a method
 Node = Any  # of a graph
@@ -23,7 +23,6 @@ _parse_schema = find("TorchScript", ":_C.parse_schema")
 _takes_numbers = find("TorchScript", ":_C._should_allow_numbers_as_tensors")
 
 DOUBLE_CODES = (7, 10)  # in a graph a dtype is a number; these are float64 and complex128
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::fork", "prim::ModuleContainerIndex")
 _ALWAYS_DOUBLE = ("aten::float_power", "aten::float_power_")
 
@@ -86,26 +85,6 @@ def write(owner: Any, path: Path, value: Any) -> None:
     read(owner, path[:-1]).setattr(path[-1], value)
 
 
-def _with_numbers_as_tensors(op: OpOverload, args: operands.Args) -> operands.Args:
-    """A dispatch mode is given a trace's scalar constants as numbers, which most ops refuse."""
-    positions = _tensor_positions(op)
-    return tuple(
-        torch.tensor(arg, dtype=_NUMBERS[type(arg)], device=operands.CPU)
-        if type(arg) in _NUMBERS and index in positions
-        else arg
-        for index, arg in enumerate(args)
-    )
-
-
-@functools.cache
-def _tensor_positions(op: OpOverload) -> set[int]:
-    """Where an op needs a true tensor."""
-    schema = schema_of(op)
-    if _takes_numbers(schema.name.removeprefix("aten::")):
-        return set()
-    return {i for i, a in enumerate(schema.arguments) if isinstance(a.type, torch.TensorType)}
-
-
 class ScriptMode(LightDispatchMode):
     """A dispatch mode for the ops that the interpreter calls. A subclass gives `run`."""
 
@@ -120,7 +99,9 @@ class ScriptMode(LightDispatchMode):
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         try:
-            return self.run(op, _with_numbers_as_tensors(op, args), kwargs or {})
+            if not _takes_numbers(operands.name_of(op).removeprefix("aten::")):
+                args = operands.with_numbers_as_tensors(op, args)  # a trace's scalar constants
+            return self.run(op, args, kwargs or {})
         except Exception as error:
             self._error = error
             raise
