@@ -8,7 +8,6 @@ from torch import Tensor
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import batches, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
-from mpsshim.pytorch import operands
 
 MAX_ELEMENTS = 2**32
 _MATMUL = "matmul Tensor.matmul Tensor.__matmul__"
@@ -50,7 +49,7 @@ def _is_too_large(a: Tensor, b: Tensor) -> bool:
     return any(batches.exceeds((*batch, *sizes), MAX_ELEMENTS) for sizes in matrices)
 
 
-def _in_parts(call: Call) -> Tensor:
+def _in_parts(call: Call) -> Any:
     def multiply(a: Tensor, b: Tensor) -> Tensor:
         if not _is_too_large(a, b):
             product: Tensor = call.native(a, b)
@@ -59,8 +58,7 @@ def _in_parts(call: Call) -> Tensor:
         dim = batch.index(max(batch)) - len(batch) - 2
         return torch.cat(list(map(multiply, batches.halves(a, dim), batches.halves(b, dim))), dim)
 
-    result, out = multiply(*_factors(call)), call.kwargs.get("out")
-    return result if out is None else operands.write(out, result)
+    return call.deliver(multiply(*_factors(call)))
 
 
 def _full_right_side(call: Call) -> Tensor:
