@@ -63,12 +63,8 @@ def set_state(t: Tensor, state: Any) -> None:
         t.__setstate__(state)
 
 
-def replace_every_kernel(edits: Edits, error: Callable[[], Exception]) -> None:
-    """Have each op that would use the GPU raise `error()` instead."""
-
-    def kernel(*args: Any, **kwargs: Any) -> NoReturn:
-        raise error()
-
+def replace_every_kernel(edits: Edits, kernel: Callable[..., NoReturn]) -> None:
+    """Have each op that would use the GPU call this kernel instead."""
     libraries: dict[str, Any] = {}
     with kernels._override_warning_hidden():
         for name in set(internals.ops_with_kernel("MPS")) - _METADATA_OPS:

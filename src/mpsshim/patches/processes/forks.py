@@ -28,7 +28,7 @@ class Unusable(Tensor):
 
     @classmethod
     def __torch_function__(cls, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise error()
+        _refuse()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<an MPS tensor in a forked process, which cannot use it: start it with 'spawn'>"
@@ -45,17 +45,12 @@ def install(edits: Edits) -> None:
         edits.when(facts.DEVICE_EXISTS, lambda edits: watch.undo())
 
 
-def device_exists() -> bool:
-    """Whether this process, or one that it was forked from, has created the Metal device."""
-    return facts.DEVICE_EXISTS.holds or workers.availability_was_asked()
-
-
 def refuses_mps() -> bool:
     return facts.FORKED_WITH_DEVICE.holds
 
 
-def error() -> RuntimeError:
-    return RuntimeError(
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
         "MPS cannot be used in a process that was forked after its parent had used MPS or called "
         "is_available(). Start it with 'spawn': multiprocessing.get_context('spawn'), or "
         "DataLoader(..., multiprocessing_context='spawn')."
@@ -68,16 +63,13 @@ def _query(query: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refuse_mps(edits: Edits) -> None:
-    workers.replace_every_kernel(edits, error)
+    workers.replace_every_kernel(edits, _refuse)
     edits.wrap(torch.mps, "synchronize", _refuse)
 
 
-def _refuse(function: Function, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise error()
-
-
 def _after_fork() -> None:
-    if device_exists():
+    """Refuse MPS if a process that this one was forked from has created the Metal device."""
+    if facts.DEVICE_EXISTS.holds or workers.availability_was_asked():
         facts.FORKED_WITH_DEVICE.establish()
 
 
