@@ -7,6 +7,7 @@ and the pickle is put into an envelope with their memory. A pickle with none is 
 import contextvars
 import functools
 import io
+import operator
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -69,19 +70,21 @@ def _dump(pickler: Any, obj: object, /) -> None:
     blocks = cargo.pack(items)
     _record(sum(len(block.data) for block in blocks))
     file.seek(start)
-    envelope = _Envelope(blocks, file.read())
+    envelope = Unpickled(_open, blocks, file.read())
     file.seek(start)
     file.truncate()
     pickler.clear_memo()
     pickle.dump(envelope, file, pickle.HIGHEST_PROTOCOL)
 
 
-class _Envelope:
-    def __init__(self, blocks: list[cargo.Block], contents: bytes) -> None:
-        self._parts = blocks, contents
+class Unpickled:
+    """Stands in a pickle for the result of a call, which the receiver makes."""
+
+    def __init__(self, function: Function, *args: Any) -> None:
+        self._call = function, args
 
     def __reduce__(self) -> Any:
-        return _open, self._parts
+        return self._call
 
 
 def _open(blocks: list[cargo.Block], contents: bytes) -> Any:
@@ -96,7 +99,8 @@ def _reduce(pickler: Any, obj: Any) -> Any:
     if type(obj) is receivers.Awaited:
         receivers.upload()
     if type(obj) is torch.UntypedStorage and obj.device.type == "mps":
-        return _storage_of, (torch.empty(0, dtype=torch.uint8, device=MPS).set_(obj),)
+        whole = torch.empty(0, dtype=torch.uint8, device=MPS).set_(obj)
+        return operator.methodcaller("untyped_storage"), (whole,)
     if not (issubclass(type(obj), Tensor) and is_on_mps(obj)):
         return NotImplemented
     items = getattr(pickler, "mpsshim_items", None)
@@ -182,10 +186,6 @@ def _as_sent(t: Any, kind: type[Tensor], requires_grad: bool, is_hosted: bool) -
         t.__class__, t.plain_class = Unusable, kind
     result: Tensor = t
     return result
-
-
-def _storage_of(t: Tensor) -> torch.UntypedStorage:
-    return t.untyped_storage()
 
 
 def _record(nbytes: int) -> None:

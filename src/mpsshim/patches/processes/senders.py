@@ -39,16 +39,6 @@ class _Pickled:
         return pickle.loads, (self._data,)
 
 
-class _Failure:
-    """Raises an error in the process that unpickles it."""
-
-    def __init__(self, error: Exception) -> None:
-        self._message = f"a DataLoader worker could not send a batch: {error}"
-
-    def __reduce__(self) -> Any:
-        return _fail, (self._message,)
-
-
 def install(edits: Edits) -> None:
     def cover_queues(module: types.ModuleType) -> None:
         for queue in (module.Queue, module.JoinableQueue):
@@ -91,7 +81,8 @@ def _put(put: Function, queue: Any, /, obj: object, *args: Any, **kwargs: Any) -
     if type(obj) is _Pickled and obj.error is not None:
         if torch.utils.data.get_worker_info() is None:
             raise obj.error
-        obj = _Failure(obj.error)  # the loader would only say that its worker has died
+        # Raise it in the loader, which would otherwise only say that its worker has died.
+        obj = pickling.Unpickled(_fail, f"a DataLoader worker could not send a batch: {obj.error}")
     return put(queue, obj, *args, **kwargs)
 
 
