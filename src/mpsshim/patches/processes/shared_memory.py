@@ -3,7 +3,6 @@
 torch itself raises in some releases, and in others does nothing and says that the tensor is shared.
 """
 
-import functools
 import warnings
 from typing import Any
 
@@ -29,9 +28,8 @@ def install(edits: Edits) -> None:
     """Wrap the tensor's method at once, since a model may be shared before it goes to MPS."""
     global _has_shared_a_parameter
     _has_shared_a_parameter = False
-    edits.wrap(Tensor, "share_memory_", functools.partial(_share_tensor, edits))
-    later = first_use.deferred(edits)
-    later.wrap(torch.UntypedStorage, "share_memory_", functools.partial(_share_storage, edits))
+    edits.wrap(Tensor, "share_memory_", _share_tensor)
+    first_use.deferred(edits).wrap(torch.UntypedStorage, "share_memory_", _share_storage)
 
 
 def note_sent_parameter() -> None:
@@ -42,12 +40,12 @@ def note_sent_parameter() -> None:
         _warn()
 
 
-def _share_tensor(edits: Edits, share: Function, t: Tensor, /) -> Any:
+def _share_tensor(share: Function, t: Tensor, /) -> Any:
     global _has_shared_a_parameter
     with internals.without_torch_function():
         on_mps = isinstance(t, Hosted) or t.is_mps
     if on_mps:
-        _decline(edits)
+        _decline()
         return t
     if isinstance(t, nn.Parameter):
         _has_shared_a_parameter = True
@@ -55,19 +53,17 @@ def _share_tensor(edits: Edits, share: Function, t: Tensor, /) -> Any:
 
 
 def _share_storage(
-    edits: Edits, share: Function, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any
+    share: Function, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any
 ) -> Any:
     if storage.device.type != "mps":
         return share(storage, *args, **kwargs)
-    _decline(edits)
+    _decline()
     return storage
 
 
-def _decline(edits: Edits) -> None:
-    advice = "keep what processes must share on the CPU"
-    edits.record(
-        "workaround", "share_memory_() shared nothing", advice=advice, message="not-shared"
-    )
+def _decline() -> None:
+    what, advice = "share_memory_() shared nothing", "keep what processes must share on the CPU"
+    events.record("processes", "workaround", what, advice=advice, message="not-shared")
     _warn()
 
 
