@@ -9,24 +9,28 @@ from torch import nn
 
 import mpsshim
 from mpsshim.patches.device_align import calls
-from mpsshim.patches.device_align.rule import Operand, choose
+from mpsshim.patches.device_align.repair import choose
 
-CPU, MPS, CUDA0, CUDA1 = map(torch.device, ("cpu", "mps:0", "cuda:0", "cuda:1"))
+CPU, MPS, META = map(torch.device, ("cpu", "mps:0", "meta"))
 
 
 @pytest.mark.parametrize(
-    ("operands", "winner"),
+    ("devices", "parameter", "written", "winner"),
     [
-        ([Operand(CPU), Operand(MPS)], MPS),
-        ([Operand(CPU), Operand(CUDA1, is_parameter=True)], CUDA1),
-        ([Operand(MPS), Operand(CPU, is_written=True)], CPU),
-        ([Operand(CUDA0, is_parameter=True), Operand(CUDA1)], CUDA1),
-        ([Operand(CUDA1), Operand(CUDA0)], CUDA1),
-        ([Operand(CUDA1), Operand(CUDA0, is_written=True, is_parameter=True)], CUDA0),
+        ((CPU, MPS), None, None, MPS),
+        ((CPU, META), 1, None, META),
+        ((MPS, CPU), None, 1, CPU),
+        ((MPS, META), 0, None, META),
+        ((META, MPS), None, None, META),
+        ((META, MPS), 1, 1, MPS),
     ],
 )
-def test_the_rule(operands, winner):
-    assert choose(operands) == winner
+def test_the_rule(devices, parameter, written, winner):
+    """`meta` stands for a second accelerator."""
+    found = [torch.empty(1, device=device) for device in devices]
+    if parameter is not None:
+        found[parameter] = torch.nn.Parameter(found[parameter])
+    assert choose(found, set() if written is None else {id(found[written])}) == winner
 
 
 def ramp(*shape):

@@ -1,5 +1,6 @@
 """Make one call with its operands on one device, and record those that moved."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from mpsshim.dtypes import policy
-from mpsshim.patches.device_align import naming, rule
+from mpsshim.patches.device_align import naming
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, mapping, operands
 from mpsshim.pytorch.operands import Args, Kwargs
@@ -45,16 +46,19 @@ def has_cpu_operand_beside_mps(function: Function, args: Args, kwargs: Kwargs) -
     return any(t.dim() and id(t) not in stay for t in on_cpu)
 
 
+def choose(found: Iterable[Tensor], written: set[int]) -> torch.device:
+    """The device for a call, given its operands and the ids of those that it writes.
+
+    A target keeps its device; an accelerator beats the CPU; parameters go to the activations;
+    ties go to the first operand.
+    """
+    return min(found, key=lambda t: (id(t) not in written, t.is_cpu, _is_parameter(t))).device
+
+
 def aligned(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Make the call on the device that `rule.choose` picks."""
+    """Make the call on the device that `choose` picks."""
     name, targets = function.__name__, operands.targets(function, args, kwargs)
-    written = {id(t) for t in targets}
-    device = rule.choose(
-        [
-            rule.Operand(t.device, id(t) in written, _is_parameter(t))
-            for t in operands.tensors((args, kwargs))
-        ]
-    )
+    device = choose(operands.tensors((args, kwargs)), written={id(t) for t in targets})
     stay = _belong_on_cpu(name, args)
     target_dtype = targets[0].dtype if targets else None
 
