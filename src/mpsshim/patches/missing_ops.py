@@ -4,9 +4,9 @@ Without it: "The operator ... is not currently implemented for the MPS device", 
 by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
 """
 
-import contextlib
 import threading
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -96,7 +96,8 @@ def _on_device(
     op: OpOverload, decomposition: Function, args: operands.Args, kwargs: operands.Kwargs
 ) -> Any:
     outs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
-    with _without_autocast():
+    # A decomposition computes in its operands' dtype, as a kernel does.
+    with torch.autocast("mps", enabled=False) if quirks.is_autocasting() else nullcontext():
         result = decomposition(*args, **{k: v for k, v in kwargs.items() if k not in outs})
     side_outputs = {id(t) for t in operands.side_outputs(op, args, kwargs)}
     if targets := [t for t in operands.targets(op, args, kwargs) if id(t) not in side_outputs]:
@@ -109,13 +110,6 @@ def _on_device(
     what = f"{operands.name_of(op)} was built from other ops on the device"
     events.record(_PATCH, "workaround", what, nbytes=operands.nbytes(result))
     return result
-
-
-def _without_autocast() -> contextlib.AbstractContextManager[Any]:
-    """Turn autocast off, so that a decomposition computes in its operands' dtype, as a kernel does."""
-    if quirks.autocast_supports_mps() and torch.is_autocast_enabled("mps"):
-        return torch.autocast("mps", enabled=False)
-    return contextlib.nullcontext()
 
 
 def _cover_other_packages(edits: Edits) -> None:

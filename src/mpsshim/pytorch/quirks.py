@@ -15,6 +15,10 @@ def autocast_supports_mps() -> bool:
     return versions.torch_is(">=2.5")
 
 
+def is_autocasting() -> bool:
+    return autocast_supports_mps() and torch.is_autocast_enabled("mps")
+
+
 def mps_has_bfloat16() -> bool:
     return versions.macos_at_least(14)
 

@@ -11,7 +11,7 @@ from mpsshim.base import versions
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import batches, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
-from mpsshim.pytorch import private_calls
+from mpsshim.pytorch import private_calls, quirks
 
 MAX_SCORES = 2**30 - 1  # in float32, under the 2^32 bytes that some releases of macOS allow
 _ATTENTION = "nn.functional.scaled_dot_product_attention"
@@ -45,7 +45,7 @@ def _has_strided_wide_heads(call: Call) -> bool:
 
 def _is_long_in_half(call: Call) -> bool:
     query, key = call.named["query"], call.named["key"]
-    is_half = query.dtype in HALVES or remedies.is_autocasting()
+    is_half = query.dtype in HALVES or quirks.is_autocasting()
     return bool(is_half and query.size(-2) <= _SHORT_QUERY and key.size(-2) >= _MANY_KEYS)
 
 
@@ -71,10 +71,10 @@ def _unfused(call: Call) -> Tensor:
     named = dict(call.named)
     query, key, value, mask = (named.pop(name) for name in (*_QKV, "attn_mask"))
     precision: Any = contextlib.nullcontext()
-    if remedies.is_autocasting() and versions.torch_is(">=2.6"):  # autocast lists attention
+    if quirks.is_autocasting() and versions.torch_is(">=2.6"):  # autocast lists attention
         query, key, value = (t.to(torch.get_autocast_dtype("mps")) for t in (query, key, value))
         precision = torch.autocast("mps", enabled=False)
-    if not remedies.is_autocasting():
+    if not quirks.is_autocasting():
         _check_dtypes(query, key, value, mask)
     if mask is not None and mask.dtype is torch.bool:
         unexpanded = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]

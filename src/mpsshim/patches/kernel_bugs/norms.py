@@ -7,7 +7,7 @@ from torch import Tensor
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
-from mpsshim.pytorch import private_calls
+from mpsshim.pytorch import private_calls, quirks
 
 _BATCH_NORM = (
     "native_batch_norm _native_batch_norm_legit _batch_norm_with_update "
@@ -61,7 +61,7 @@ def _loss_mixes_dtypes(
 def _stays_in_half(call: Call) -> bool:
     """Whether an operand is in half precision, which autocast would widen by itself."""
     has_half = any(isinstance(t, Tensor) and t.dtype in HALVES for t in call.named.values())
-    return has_half and not remedies.is_autocasting()
+    return has_half and not quirks.is_autocasting()
 
 
 def _in_float32(call: Call) -> Any:

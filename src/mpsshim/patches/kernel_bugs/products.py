@@ -8,6 +8,7 @@ from torch import Tensor
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import batches, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
+from mpsshim.pytorch import quirks
 
 MAX_ELEMENTS = 2**32
 _MATMUL = "matmul Tensor.matmul Tensor.__matmul__"
@@ -31,7 +32,7 @@ def _may_hit_product_fault(
 def _mixes_floats(call: Call) -> bool:
     a, b = _factors(call)
     are_floats = a.is_floating_point() and b.is_floating_point()
-    return are_floats and a.dtype is not b.dtype and not remedies.is_autocasting()
+    return are_floats and a.dtype is not b.dtype and not quirks.is_autocasting()
 
 
 def _refuse(call: Call) -> NoReturn:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpsshim.ops import contiguous
 from mpsshim.ops.workarounds import Call
-from mpsshim.pytorch import kernels, operands, quirks
+from mpsshim.pytorch import kernels, operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.recording import events
 
@@ -20,10 +20,6 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def record(name: str, fault: str) -> None:
     events.record("kernel_bugs", "workaround", f"{name} worked around ({fault})")
-
-
-def is_autocasting() -> bool:
-    return quirks.autocast_supports_mps() and torch.is_autocast_enabled("mps")
 
 
 def has_strided_operand(call: Call) -> bool:
