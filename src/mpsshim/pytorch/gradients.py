@@ -1,6 +1,5 @@
 """Get a backward kernel from a differentiable forward one."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,9 +12,7 @@ def gradients(
     forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
 ) -> list[Tensor]:
     """The gradients of `forward(*inputs)`. It works inside a kernel, where autograd is shut out."""
-    with contextlib.ExitStack() as stack:
-        for key in (Key.AutogradFunctionality, Key.ADInplaceOrView):
-            stack.enter_context(exclude_key(key, False))
-        stack.enter_context(torch.enable_grad())
+    autograd, views = Key.AutogradFunctionality, Key.ADInplaceOrView
+    with exclude_key(autograd, False), exclude_key(views, False), torch.enable_grad():
         leaves = [t.detach().requires_grad_() for t in inputs]
         return list(torch.autograd.grad(forward(*leaves), leaves, grad.detach()))

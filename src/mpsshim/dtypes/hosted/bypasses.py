@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
-from mpsshim.dtypes.hosted import placement
+from mpsshim.dtypes.hosted import hosting
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted, set_data
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, subclasses
-from mpsshim.pytorch.subclasses import DATA, without_subclasses
+from mpsshim.pytorch.subclasses import DATA
 
 
 class _Data(property):
@@ -79,8 +79,7 @@ def _nested_tensor(make: Function, /, *args: Any, **kwargs: Any) -> Any:
     has_values = any(is_hosted(t) and t.dtype in DOUBLES for t in operands.tensors((args, kwargs)))
     if not has_values or torch.device(kwargs.get("device") or "mps").type != "mps":
         return make(*args, **kwargs)
-    with without_subclasses():
-        return placement.run_on_cpu(make, args, {**kwargs, "device": operands.CPU})
+    return hosting.call_on_cpu(make, args, {**kwargs, "device": operands.CPU})
 
 
 def _set(set_: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:

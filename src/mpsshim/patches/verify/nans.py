@@ -1,7 +1,6 @@
 """Look at every op's results, and explain each NaN where it begins."""
 
 import cmath
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from mpsshim.checking import patterns, rerun
 from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.patterns import FROM_DATA
 from mpsshim.patches.verify import findings
-from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch import internals, kernels, operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import callsites
@@ -165,14 +164,9 @@ def _is_parameter(t: Tensor) -> bool:
 
 def _read_values(op: OpOverload, args: Args, kwargs: Kwargs) -> Iterator[Any]:
     """The tensors and numbers that a call reads, which its `out=` tensors are not."""
-    unread = _out_names(op)
-    for value in (*args, *(v for name, v in kwargs.items() if name not in unread)):
+    read = kernels.input_names(op)
+    for value in (*args, *(v for name, v in kwargs.items() if name in read)):
         yield from value if isinstance(value, (list, tuple)) else (value,)
-
-
-@functools.cache
-def _out_names(op: OpOverload) -> set[str]:
-    return {a.name for a in internals.schema_of(op).arguments if a.is_out}
 
 
 def _call_at(op: OpOverload) -> str:
