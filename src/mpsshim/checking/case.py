@@ -56,6 +56,9 @@ class Operand(NamedTuple):
         return f"{dtype}{list(self.size)} with strides {self.stride}{offset}"
 
 
+Copy = Callable[[Tensor], Operand]
+
+
 class Arguments(NamedTuple):
     """What to call an op with, and the flat memory behind each operand."""
 
@@ -74,13 +77,7 @@ class Case:
     operands: dict[int, Operand]  # by the id of the view
 
     @classmethod
-    def of(cls, op: OpOverload, args: Args, kwargs: Kwargs) -> "Case":
-        return cls._made(op, args, kwargs, Operand.of)
-
-    @classmethod
-    def _made(
-        cls, op: OpOverload, args: Args, kwargs: Kwargs, copy: Callable[[Tensor], Operand]
-    ) -> "Case":
+    def of(cls, op: OpOverload, args: Args, kwargs: Kwargs, copy: Copy = Operand.of) -> "Case":
         found = {id(t): t for t in operands.tensors((args, kwargs))}
         copies = {key: copy(t) for key, t in found.items()}
         views = {key: operand.view(operand.memory) for key, operand in copies.items()}
@@ -141,7 +138,7 @@ class Case:
                 values = 0.1 + 0.8 * draws  # in most domains
             return operand._replace(memory=values.to(t.dtype))
 
-        return self._made(self.op, self.args, self.kwargs, vary) if replaced else self
+        return self.of(self.op, self.args, self.kwargs, vary) if replaced else self
 
     def _may_hold_anything(self, t: Tensor) -> bool:
         """Whether random values are safe in an operand. Integers that are read may be indices."""

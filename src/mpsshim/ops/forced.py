@@ -50,19 +50,16 @@ def _register(edits: Edits) -> None:
     for variable in (CONTIGUOUS_OPS, CPU_OPS):
         for word in settings.words(variable):
             namespace = word.partition("::")[0].lower() if "::" in word else "aten"
+            force = functools.partial(_force, edits, variable, word)
             if namespace == "aten":
-                _force(edits, variable, word, namespace)
+                force(None)
             else:
-                force = functools.partial(_force_once_loaded, edits, variable, word)
                 edits.when_imported(namespace, force)
 
 
-def _force_once_loaded(edits: Edits, variable: str, word: str, package: ModuleType) -> None:
-    _force(edits, variable, word, package.__name__)
-
-
-def _force(edits: Edits, variable: str, word: str, namespace: str) -> None:
+def _force(edits: Edits, variable: str, word: str, package: ModuleType | None) -> None:
     """Give an op its remedy: every overload and the in-place form, whichever was named."""
+    namespace = package.__name__ if package else "aten"
     path = word.lower().rpartition("::")[2]
     for prefix in ("torch.", "ops.", "aten.", "nn.functional.", "tensor.", "f."):
         path = path.removeprefix(prefix)

@@ -99,10 +99,6 @@ def _graph_modules(root: Any) -> list[Any]:
     return [module for module in root.modules() if isinstance(module, torch.fx.GraphModule)]
 
 
-def real_inputs(output: Any) -> list[Any]:
-    return list(output.example_inputs())
-
-
 class SettingGuard:
     """Makes compiled code depend on a setting, so that it is compiled again when that changes."""
 

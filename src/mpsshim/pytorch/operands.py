@@ -112,18 +112,14 @@ def names_mps(value: object) -> bool:
     return isinstance(value, (str, torch.device)) and str(value) in ("mps", "mps:0")
 
 
-def cpu_generator(generator: torch.Generator) -> torch.Generator:
-    """For an MPS generator, a CPU one that it seeds, so that draws stay reproducible."""
-    if generator.device.type != "mps":
-        return generator
-    seed = torch.randint(2**31 - 1, (), generator=generator, device=MPS)  # MPS may draw in int32
-    return torch.Generator("cpu").manual_seed(int(seed))
-
-
 def for_cpu(argument: Any) -> Any:
-    """The CPU's counterpart of a device or a generator; any other argument as it is."""
-    if isinstance(argument, torch.Generator):
-        return cpu_generator(argument)
+    """The CPU's counterpart of a device or a generator; any other argument as it is.
+
+    An MPS generator seeds its counterpart, so that draws stay reproducible.
+    """
+    if isinstance(argument, torch.Generator) and argument.device.type == "mps":
+        seed = torch.randint(2**31 - 1, (), generator=argument, device=MPS)  # MPS may draw in int32
+        return torch.Generator("cpu").manual_seed(int(seed))
     return CPU if names_mps(argument) else argument
 
 

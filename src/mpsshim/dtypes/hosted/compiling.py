@@ -117,7 +117,7 @@ def _data_of(t: Tensor) -> Tensor:
 def _holds_exact_float64(output: Any, graph: Any) -> bool:
     return (
         (modes.is_exact() and symbolic.mode_guard.is_added())
-        or any(isinstance(value, Hosted) for value in compiler.real_inputs(output))
+        or any(isinstance(value, Hosted) for value in output.example_inputs())
         or any(map(_is_double_on_mps, operands.tensors(compiler.traced_values(graph))))
     )
 

@@ -9,15 +9,11 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mpsshim.base import mps_errors, versions
-from mpsshim.patches.device_align.repair import (
-    PATCH,
-    is_mixed,
-    move,
-)
+from mpsshim.patches.device_align.repair import PATCH, is_mixed, move
 from mpsshim.patching import pause
 from mpsshim.patching.edits import Edits
-from mpsshim.pytorch import backward_engine, internals, kernels, operands
-from mpsshim.pytorch.backward_engine import Seeds
+from mpsshim.pytorch import internals, kernels, operands
+from mpsshim.pytorch.backward_engine import Seeds, adjust_seeds
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.recording import events
 
@@ -26,7 +22,7 @@ def install(edits: Edits) -> None:
     internals.optional(
         edits, "private functions", lambda part: part.wrap(*internals.PACK_SEQUENCE, _pack)
     )
-    internals.optional(edits, "backward passes", _align_seeds)
+    internals.optional(edits, "backward passes", lambda part: adjust_seeds(part, _seeds_beside))
     internals.optional(edits, "Python kernels", _align_indexing)
     edits.wrap(Tensor, "numpy", _numpy)
     edits.on_undo(register_optimizer_step_pre_hook(_bring_state).remove)
@@ -35,10 +31,6 @@ def install(edits: Edits) -> None:
 def _pack(pack: Any, padded: Tensor, lengths: Tensor, /, *rest: Any) -> Any:
     """Move the lengths to the CPU, where they belong wherever the data is."""
     return pack(padded, lengths if lengths.is_cpu else move(lengths, operands.CPU), *rest)
-
-
-def _align_seeds(edits: Edits) -> None:
-    backward_engine.adjust_seeds(edits, _seeds_beside)
 
 
 def _seeds_beside(outputs: Sequence[Any], seeds: Seeds) -> Seeds:

@@ -52,7 +52,7 @@ def _method(
 ) -> Any:
     if group not in gloo_groups or not staging.is_needed((args, kwargs)):
         work = method(group, *args, **kwargs)
-        return work if kind in (Kind.SEND, Kind.RECEIVE) else _in_order(group, work)
+        return work if kind in (Kind.SEND, Kind.RECEIVE) else pending.in_order(group, work)
     root = None
     if kind is Kind.BROADCAST:  # it is given as a number, or among the options
         given = args[1] if len(args) > 1 else kwargs.get("root", kwargs.get("opts", 0))
@@ -85,14 +85,7 @@ def _barrier(barrier: Function, group: Any, /, *args: Any, **kwargs: Any) -> Any
     is_on_mps = getattr(getattr(options, "device", None), "type", None) == "mps"
     if options is not None and is_on_mps and group in gloo_groups:
         options.device = CPU
-    return _in_order(group, barrier(group, *args, **kwargs))
-
-
-def _in_order(group: Any, work: Any) -> Any:
-    """Make the wait for a collective that was not staged finish the group's earlier ones."""
-    if pending.has_collectives(group):
-        pending.add(work, None, group)
-    return work
+    return pending.in_order(group, barrier(group, *args, **kwargs))
 
 
 class _StagedCall:

@@ -62,8 +62,11 @@ def add(work: Any, staging: Staging | None, group: Any = None) -> None:
     _calls[id(work)] = _Call(work, staging, group)
 
 
-def has_collectives(group: Any) -> bool:
-    return bool(_calls and _collectives_of(group))
+def in_order(group: Any, work: Any) -> Any:
+    """Make the wait for a collective that was not staged finish the group's earlier ones."""
+    if _calls and _collectives_of(group):
+        add(work, None, group)
+    return work
 
 
 def _collectives_of(group: Any) -> list[_Call]:
