@@ -1,4 +1,4 @@
-"""What the rows of `kernel_bugs` share: conditions on layout, and ways to make a call again."""
+"""What the rows of `kernel_bugs` share: ways to make a call again, and to lay out its results."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.ops import contiguous
 from mpsshim.ops.workarounds import Call
 from mpsshim.pytorch import kernels, operands
 from mpsshim.pytorch.internals import OpOverload
@@ -20,15 +19,6 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def record(name: str, fault: str) -> None:
     events.record("kernel_bugs", "workaround", f"{name} worked around ({fault})")
-
-
-def has_strided_operand(call: Call) -> bool:
-    """Whether an operand is strided or has an offset: MPSGraph is given a copy of either."""
-    return not contiguous.are_plain(call.args, call.kwargs)
-
-
-def on_fresh_operands(call: Call) -> Any:
-    return contiguous.on_fresh_operands(call.function, call.args, call.kwargs, via=call.native)
 
 
 def again(call: Call, **changes: Any) -> Any:

@@ -6,17 +6,22 @@ from typing import Any
 from mpsshim.ops import contiguous
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import remedies
-from mpsshim.patches.kernel_bugs.remedies import GITHUB, has_strided_operand, on_fresh_operands
+from mpsshim.patches.kernel_bugs.remedies import GITHUB
 from mpsshim.pytorch import operands
+
+
+def _has_strided_operand(call: Call) -> bool:
+    """Whether an operand is strided or has an offset: MPSGraph is given a copy of either."""
+    return not contiguous.are_plain(call.args, call.kwargs)
+
+
+def _on_fresh_operands(call: Call) -> Any:
+    return contiguous.on_fresh_operands(call.function, call.args, call.kwargs, via=call.native)
 
 
 def _has_strided_target(call: Call) -> bool:
     targets = operands.targets(call.function, call.args, call.kwargs)
     return not all(map(contiguous.is_plain, targets))
-
-
-def _flattens_strided_input(call: Call) -> bool:
-    return call.named["dim"] is None and not call.named["self"].is_contiguous()
 
 
 def _convolve_with_contiguous_weight(call: Call) -> Any:
@@ -25,7 +30,7 @@ def _convolve_with_contiguous_weight(call: Call) -> Any:
     return remedies.with_first(results, remedies.formatted_like(call.named["input"], weight))
 
 
-_needs_plain = partial(Workaround, when=has_strided_operand, remedy=on_fresh_operands)
+_needs_plain = partial(Workaround, when=_has_strided_operand, remedy=_on_fresh_operands)
 ROWS = (
     _needs_plain(
         "gamma_strides",
@@ -58,13 +63,12 @@ ROWS = (
         macos_below=(15, 0),
         about_strides=True,
     ),
-    Workaround(
+    _needs_plain(
         "random_fill_strides",
         "random fills skip permuted or offset tensors",
         f"{GITHUB}/pull/165267",
         ops="normal_ uniform_ exponential_ bernoulli_ random_",
         when=_has_strided_target,
-        remedy=on_fresh_operands,
         torch="<2.10",
         macos_below=(15, 0),
         about_strides=True,
@@ -77,13 +81,12 @@ ROWS = (
         torch=">=2.5,<2.7",
         macos_from=(15, 0),
     ),
-    Workaround(
+    _needs_plain(
         "argmax_strides",
         "argmax and argmin without a dim refuse non-contiguous input",
         f"{GITHUB}/issues/160740",
         ops="argmax argmin",
-        when=_flattens_strided_input,
-        remedy=on_fresh_operands,
+        when=lambda call: call.named["dim"] is None and not call.named["self"].is_contiguous(),
         torch=">=2.5,<2.13",
         macos_from=(15, 0),
     ),
@@ -97,13 +100,12 @@ ROWS = (
         torch=">=2.5,<2.15",
         macos_from=(15, 0),
     ),
-    Workaround(
+    _needs_plain(
         "convolution_gradient_strides",
         "convolution's backward refuses a non-contiguous gradient",
         f"{GITHUB}/issues/140902",
         ops="convolution_backward",
         when=lambda call: not call.named["grad_output"].is_contiguous(),
-        remedy=on_fresh_operands,
         torch="==2.5.*",
     ),
 )

@@ -9,10 +9,6 @@ from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
 
 
-def _not_a_divisor(call: Call) -> bool:
-    return any(out > 0 and n % out for n, out in pooling.sides(call.named))
-
-
 def _can_be_infinite(call: Call) -> bool:
     """Whether the input is a floating-point matrix. To look for an infinity would be a wait."""
     return bool(call.named["self"].dim() >= 2 and call.named["self"].is_floating_point())
@@ -33,7 +29,7 @@ ROWS = (
         "adaptive max pooling uses a fixed window",
         f"{GITHUB}/issues/190064",
         ops="adaptive_max_pool2d adaptive_max_pool2d_backward",
-        when=_not_a_divisor,
+        when=lambda call: any(out > 0 and n % out for n, out in pooling.sides(call.named)),
         torch="<2.14",
     ),
     Workaround(

@@ -43,25 +43,9 @@ def _pool(call: Call) -> Any:
     return call.deliver(pooling.adaptive_average_backward(named["grad_output"], named["self"], 2))
 
 
-def _large(call: Call) -> bool:
-    return max(Convolution.of(call.named).output_size()) > MAX_OUTPUT_SIDE
-
-
-def _transposed_3d(call: Call) -> bool:
-    return bool(call.named["transposed"] and call.named["weight"].dim() == 5)
-
-
-def _half(call: Call) -> bool:
-    return bool(call.named["input"].element_size() == 2)
-
-
 def _convolve(call: Call) -> Any:
     backward = "grad_output" in call.named
     return (convolutions.backward if backward else convolutions.forward)(call.named)
-
-
-def _border_or_bicubic(call: Call) -> bool:
-    return bool(call.named["padding_mode"] == 1 or call.named["interpolation_mode"] == 2)
 
 
 def _decomposed(call: Call) -> Any:
@@ -85,9 +69,19 @@ _LARGE_OUTPUT = Workaround(
     "convolution output over 65536",
     f"{_ISSUES}/129207",
     ops=_CONVOLUTIONS,
-    when=_large,
+    when=lambda call: max(Convolution.of(call.named).output_size()) > MAX_OUTPUT_SIDE,
     remedy=_convolve,
 )
+_GRID_SAMPLE = Workaround(
+    "grid_sample",
+    "border or bicubic grid_sample",
+    _SOURCE.format("v2.10.0", "GridSampler"),
+    ops="grid_sampler_2d",
+    when=lambda call: call.named["padding_mode"] == 1 or call.named["interpolation_mode"] == 2,
+    remedy=_decomposed if internals.has("decompositions") else None,
+    torch="<2.11",
+)
+_when_complex = partial(Workaround, when=complex_ops.is_complex)
 _retried = partial(Workaround, retried=True)
 _INT64_DOT = _retried("int64_dot", "int64 dot", _RECORD.format("v2.8.0"), ops="dot")
 ROWS = (
@@ -122,7 +116,7 @@ ROWS = (
         "3-D transposed convolution",
         _SOURCE.format("v2.7.0", "Convolution"),
         ops=_CONVOLUTIONS,
-        when=_transposed_3d,
+        when=lambda call: call.named["transposed"] and call.named["weight"].dim() == 5,
         remedy=_convolve,
         torch="<2.8",
     ),
@@ -131,67 +125,47 @@ ROWS = (
         "3-D transposed convolution in half precision",
         _SOURCE.format("v2.13.0", "Convolution"),
         ops="conv_transpose3d",
-        when=_half,
+        when=lambda call: call.named["input"].element_size() == 2,
         remedy=_convolve,
         torch=">=2.8",
     ),
-    Workaround(
-        "grid_sample",
-        "border or bicubic grid_sample",
-        _SOURCE.format("v2.10.0", "GridSampler"),
-        ops="grid_sampler_2d",
-        when=_border_or_bicubic,
-        remedy=_decomposed if internals.has("decompositions") else None,
-        torch="<2.11",
-    ),
-    Workaround(
-        "grid_sample",
-        "border or bicubic grid_sample",
-        _SOURCE.format("v2.10.0", "GridSampler"),
-        ops="grid_sampler_2d_backward",
-        when=_border_or_bicubic,
-        torch="<2.11",
-    ),
-    Workaround(
+    _GRID_SAMPLE,
+    dataclasses.replace(_GRID_SAMPLE, ops="grid_sampler_2d_backward", remedy=None),
+    _when_complex(
         "complex_cholesky",
         "complex Cholesky",
         f"{_PULLS}/191836",
         ops="linalg_cholesky_ex",
         functions=_functions("cholesky"),
-        when=complex_ops.is_complex,
         torch="<2.14",
     ),
-    Workaround(
+    _when_complex(
         "complex_triangular",
         "complex triangular solve",
         _SOURCE.format("v2.9.0", "LinearAlgebra"),
         ops="linalg_solve_triangular triangular_solve",
-        when=complex_ops.is_complex,
         torch="<2.10",
     ),
-    Workaround(
+    _when_complex(
         "complex_variance",
         "complex variance",
         f"{_PULLS}/195344",
         functions=_functions("var", "std", "var_mean", "std_mean"),
-        when=complex_ops.is_complex,
         remedy=complex_ops.spread,
         torch="<2.15",
     ),
-    Workaround(
+    _when_complex(
         "complex_power",
         "complex power",
         f"{_ISSUES}/146338",
         functions=_functions("pow") + " Tensor.__pow__ Tensor.__rpow__ Tensor.__ipow__",
-        when=complex_ops.is_complex,
         torch="<2.15",
     ),
-    Workaround(
+    _when_complex(
         "complex_shaders",
         "complex silu",
         _RECORD.format("v2.13.0"),
         functions="nn.functional.silu",
-        when=complex_ops.is_complex,
         remedy=complex_ops.silu,
     ),
     Workaround(
