@@ -4,7 +4,6 @@ In a worker, `default_collate` and the collate functions that copy it, such as P
 stack into `element.new(storage)`, where the storage is new shared memory on the element's device.
 """
 
-import functools
 import weakref
 from typing import Any
 
@@ -13,43 +12,37 @@ from torch import Tensor
 
 from mpsshim.dtypes.hosted.tensor import Hosted
 from mpsshim.patches.processes import pickling
-from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.facts import MPS_IS_USED
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import first_use, internals, workers
 
-Storages = weakref.WeakSet[torch.UntypedStorage]
-
 
 def install(edits: Edits) -> None:
-    for_batches = Storages()
-    later = first_use.deferred(edits)
-    later.wrap(Tensor, "new", functools.partial(_new, for_batches))
-    later.wrap(*workers.PIN_BATCH, _pin)
-    edits.when(facts.MPS_IS_USED, functools.partial(_keep_batches_on_the_device, for_batches))
-
-
-def _keep_batches_on_the_device(for_batches: Storages, edits: Edits) -> None:
+    for_batches: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
     new_shared = getattr(*workers.NEW_SHARED_STORAGE).__func__
 
     def new_storage(cls: type, size: int, *, device: Any = "cpu") -> Any:
+        """Keep a batch of MPS tensors on the device."""
         if torch.device(device).type != "mps":
             return new_shared(cls, size, device=device)
         storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
         for_batches.add(storage)
         return storage
 
-    edits.set(*workers.NEW_SHARED_STORAGE, classmethod(new_storage))
+    def new_tensor(new: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Give a batch of hosted tensors memory of its own, since it cannot lie in the device's."""
+        if isinstance(t, Hosted) and args and torch.is_storage(args[0]):
+            is_typed = isinstance(args[0], torch.TypedStorage)
+            storage = internals.untyped(args[0]) if is_typed else args[0]
+            if storage in for_batches:
+                return t.new_empty(storage.nbytes() // t.element_size())
+        return new(t, *args, **kwargs)
 
-
-def _new(for_batches: Storages, new: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Give a batch of hosted tensors memory of its own, since it cannot lie in the device's."""
-    if isinstance(t, Hosted) and args and torch.is_storage(args[0]):
-        is_typed = isinstance(args[0], torch.TypedStorage)
-        storage = internals.untyped(args[0]) if is_typed else args[0]
-        if storage in for_batches:
-            return t.new_empty(storage.nbytes() // t.element_size())
-    return new(t, *args, **kwargs)
+    later = first_use.deferred(edits)
+    later.wrap(Tensor, "new", new_tensor)
+    later.wrap(*workers.PIN_BATCH, _pin)
+    edits.when(MPS_IS_USED, lambda e: e.set(*workers.NEW_SHARED_STORAGE, classmethod(new_storage)))
 
 
 def _pin(pin: Function, /, data: Any, *args: Any, **kwargs: Any) -> Any:
