@@ -4,6 +4,7 @@ Ties, the signs of eigenvectors and what a forward kernel saves for backward are
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,6 @@ _NO_SINGLE_ANSWER = {
     *("linalg_ldl_factor",),
 }
 _GIVE_A_NUMBER = {"_local_scalar_dense", "item", "is_nonzero", "equal"}
-_forms: dict[str, Form] = {}
 
 
 def has_one(case: Case) -> bool:
@@ -41,7 +41,7 @@ def of(case: Case, args: Args, kwargs: Kwargs, result: Any) -> list[Tensor]:
     returned = list(operands.tensors(result))
     others = [t for t in written(case, args, kwargs) if not any(t is r for r in returned)]
     returned, others = (list(map(transfers.download, part)) for part in (returned, others))
-    if form := _forms.get(case.name.removesuffix("_")):
+    if form := _FORMS.get(case.name.removesuffix("_")):
         with contextlib.suppress(RuntimeError, IndexError):  # results that make no sense stay
             returned = form(case.named, *returned)
     return returned + others
@@ -53,43 +53,24 @@ def written(case: Case, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return list({id(t): t for t in found}.values())
 
 
-def _form_of(names: str) -> Callable[[Form], Form]:
-    def register(form: Form) -> Form:
-        _forms.update(dict.fromkeys(names.split(), form))
-        return form
-
-    return register
-
-
-@_form_of(
-    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
-    _native_batch_norm_legit_functional _batch_norm_with_update _batch_norm_no_update
-    _batch_norm_impl_index log_sigmoid_forward multilabel_margin_loss_forward _ctc_loss
-    _embedding_bag _embedding_bag_forward_only embedding_bag _linalg_det _linalg_solve_ex
-    linalg_lstsq _scaled_dot_product_attention_math_for_mps"""
-)
 def _without_what_is_saved(named: Kwargs, result: Tensor, *saved: Tensor) -> list[Tensor]:
     return [result]
 
 
-@_form_of("_linalg_slogdet")
 def _without_factors(named: Kwargs, sign: Tensor, size: Tensor, *saved: Tensor) -> list[Tensor]:
     return [sign, size]
 
 
-@_form_of("nll_loss_forward nll_loss2d_forward")
 def _with_weight_if_used(named: Kwargs, loss: Tensor, total_weight: Tensor) -> list[Tensor]:
     is_mean = named["reduction"] == 1
     return [loss, total_weight] if is_mean else [loss]
 
 
-@_form_of("linalg_cholesky_ex linalg_inv_ex")
 def _where_it_succeeded(named: Kwargs, result: Tensor, info: Tensor) -> list[Tensor]:
     failed = info != 0
     return [result.masked_fill(failed[..., None, None], 0), failed]
 
 
-@_form_of("sort topk kthvalue median nanmedian mode cummax cummin")
 def _with_picked_values(named: Kwargs, values: Tensor, *indices: Tensor) -> list[Tensor]:
     """Replace indices by the values that they pick, since among ties any index will do, once."""
     if not indices or named.get("stable") or not named["self"].dim():
@@ -104,50 +85,33 @@ def _with_picked_values(named: Kwargs, values: Tensor, *indices: Tensor) -> list
     return [values, picked, index.sort(dim).values.diff(dim=dim) == 0]
 
 
-def _with_pooled_values(dims: int) -> Form:
-    def form(named: Kwargs, values: Tensor, indices: Tensor) -> list[Tensor]:
-        return [values, named["self"].flatten(-dims).gather(-1, indices.flatten(-dims))]
-
-    return form
+def _with_pooled_values(dims: int, named: Kwargs, values: Tensor, indices: Tensor) -> list[Tensor]:
+    return [values, named["self"].flatten(-dims).gather(-1, indices.flatten(-dims))]
 
 
-_form_of("max_pool2d_with_indices adaptive_max_pool2d")(_with_pooled_values(2))
-_form_of("max_pool3d_with_indices adaptive_max_pool3d")(_with_pooled_values(3))
-
-
-def _times_adjoint(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b.mT.conj_physical()
-
-
-@_form_of("_linalg_svd linalg_svd")
 def _svd(named: Kwargs, u: Tensor, s: Tensor, vh: Tensor) -> list[Tensor]:
     rank = s.size(-1)
     return [s, (u[..., :rank] * s[..., None, :]) @ vh[..., :rank, :]] if u.numel() else [s]
 
 
-@_form_of("_linalg_eigh linalg_eigh")
 def _eigh(named: Kwargs, values: Tensor, vectors: Tensor) -> list[Tensor]:
     if not vectors.numel():
         return [values]
-    return [values, _times_adjoint(vectors * values[..., None, :], vectors)]
+    return [values, (vectors * values[..., None, :]) @ vectors.mT.conj_physical()]
 
 
-@_form_of("linalg_qr")
 def _qr(named: Kwargs, q: Tensor, r: Tensor) -> list[Tensor]:
     return [q @ r if q.numel() else r.mT.conj_physical() @ r, r.tril(-1)]
 
 
-@_form_of("linalg_lu")
 def _lu(named: Kwargs, p: Tensor, lower: Tensor, upper: Tensor) -> list[Tensor]:
     return [p @ lower @ upper if p.numel() else lower @ upper]
 
 
-@_form_of("linalg_lu_factor linalg_lu_factor_ex")
 def _lu_factor(named: Kwargs, factors: Tensor, pivots: Tensor, *info: Tensor) -> list[Tensor]:
     return _lu(named, *torch.lu_unpack(factors, pivots))
 
 
-@_form_of("index_put _index_put_impl scatter index_copy put")
 def _where_written_once(named: Kwargs, result: Tensor) -> list[Tensor]:
     """Keep only the elements that are written once: of several values, any may be the last."""
     if named.get("accumulate") or "reduce" in named or "value" in named:
@@ -162,3 +126,25 @@ def _where_written_once(named: Kwargs, result: Tensor) -> list[Tensor]:
     else:
         writes.index_add_(named["dim"], named["index"], writes.new_ones(named["source"].shape))
     return [result.masked_fill(writes > 1, 0)]
+
+
+_FORMS_OF: dict[str, Form] = {
+    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+    _native_batch_norm_legit_functional _batch_norm_with_update _batch_norm_no_update
+    _batch_norm_impl_index log_sigmoid_forward multilabel_margin_loss_forward _ctc_loss
+    _embedding_bag _embedding_bag_forward_only embedding_bag _linalg_det _linalg_solve_ex
+    linalg_lstsq _scaled_dot_product_attention_math_for_mps""": _without_what_is_saved,
+    "_linalg_slogdet": _without_factors,
+    "nll_loss_forward nll_loss2d_forward": _with_weight_if_used,
+    "linalg_cholesky_ex linalg_inv_ex": _where_it_succeeded,
+    "sort topk kthvalue median nanmedian mode cummax cummin": _with_picked_values,
+    "max_pool2d_with_indices adaptive_max_pool2d": functools.partial(_with_pooled_values, 2),
+    "max_pool3d_with_indices adaptive_max_pool3d": functools.partial(_with_pooled_values, 3),
+    "_linalg_svd linalg_svd": _svd,
+    "_linalg_eigh linalg_eigh": _eigh,
+    "linalg_qr": _qr,
+    "linalg_lu": _lu,
+    "linalg_lu_factor linalg_lu_factor_ex": _lu_factor,
+    "index_put _index_put_impl scatter index_copy put": _where_written_once,
+}
+_FORMS = {name: form for names, form in _FORMS_OF.items() for name in names.split()}

@@ -4,7 +4,6 @@ What a forward kernel saves for backward differs: MPS keeps BatchNorm's variance
 inverse square root. So these backward ops work it out again from the input.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from mpsshim.pytorch.gradients import gradients
 from mpsshim.pytorch.internals import OpOverload
 
 aten = torch.ops.aten
-_forms: dict[str, Function] = {}  # by the overload's name
 _BACKWARD_OF = {
     "native_batch_norm": "native_batch_norm_backward",
     "_native_batch_norm_legit": "native_batch_norm_backward",
@@ -26,7 +24,7 @@ _BACKWARD_OF = {
 
 def of(op: OpOverload) -> Function:
     """A function of the op's arguments that is right on the CPU; mostly the op itself."""
-    return _forms.get(op.name(), op)
+    return _FORMS.get(op.name(), op)
 
 
 def backward_ops_of(name: str) -> list[str]:
@@ -34,16 +32,6 @@ def backward_ops_of(name: str) -> list[str]:
     return kernels.overloads(f"aten::{_BACKWARD_OF[name]}") if name in _BACKWARD_OF else []
 
 
-def _form_of(name: str) -> Callable[[Function], Function]:
-    def register(form: Function) -> Function:
-        form.__name__ = f"aten::{name}"  # for the report
-        _forms[form.__name__] = form
-        return form
-
-    return register
-
-
-@_form_of("linear_backward")
 def _linear_backward(
     x: Tensor, grad: Tensor, weight: Tensor, wanted: list[bool]
 ) -> tuple[Tensor | None, ...]:
@@ -52,12 +40,10 @@ def _linear_backward(
     return tuple(g if keep else None for g, keep in zip(found, wanted, strict=True))
 
 
-@_form_of("max_pool2d_backward")
 def _max_pool_backward(grad: Tensor, x: Tensor, *geometry: Any) -> Tensor:
     return gradients(lambda t: aten.max_pool2d(t, *geometry), [x], grad)[0]
 
 
-@_form_of("native_batch_norm_backward")
 def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Any:
     running_mean, running_var, *saved, is_training, eps, wanted = rest
     if is_training:
@@ -66,15 +52,24 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: 
     return aten.native_batch_norm_backward(grad, x, weight, *statistics, is_training, eps, wanted)
 
 
-@_form_of("log_sigmoid_backward")
 def _log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Any:
     return aten.log_sigmoid_backward(grad, x, aten.log_sigmoid_forward(x)[1])
 
 
-@_form_of("_scaled_dot_product_attention_math_for_mps")
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: Any, **named: Any) -> Any:
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
     return kernels.resolve("aten::_scaled_dot_product_attention_math")(
         q, k, v, mask, *rest, **named
     )
+
+
+_FORMS: dict[str, Function] = {
+    "aten::linear_backward": _linear_backward,
+    "aten::max_pool2d_backward": _max_pool_backward,
+    "aten::native_batch_norm_backward": _batch_norm_backward,
+    "aten::log_sigmoid_backward": _log_sigmoid_backward,
+    "aten::_scaled_dot_product_attention_math_for_mps": _attention,
+}
+for _name, _form in _FORMS.items():
+    _form.__name__ = _name  # for the report
