@@ -1,10 +1,9 @@
-"""Private ops and functions that the workarounds for faulty kernels call or wrap."""
+"""Private functions that the workarounds for faulty kernels call or wrap."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 # Paths under `torch` of what `F.cross_entropy` and `F.nll_loss` call.
 NLL_LOSSES = "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd"
@@ -21,9 +20,3 @@ def untraced(test: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
         return test(*args, **kwargs)
     finally:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
-
-
-def unfused_attention(*args: Any, **kwargs: Any) -> Tensor:
-    """Attention from matrix products and a softmax. A mask must be additive."""
-    output: Tensor = torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
-    return output

@@ -11,10 +11,11 @@ from mpsshim.base import versions
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import batches, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
-from mpsshim.pytorch import private_calls, quirks
+from mpsshim.pytorch import kernels, quirks
 
 MAX_SCORES = 2**30 - 1  # in float32, under the 2^32 bytes that some releases of macOS allow
 _ATTENTION = "nn.functional.scaled_dot_product_attention"
+_UNFUSED = "aten::_scaled_dot_product_attention_math"  # its mask must be additive
 _QKV = ("query", "key", "value")
 # With a margin: the reports say "short" and "about 1024".
 _SHORT_QUERY, _MANY_KEYS = 16, 1000
@@ -49,10 +50,6 @@ def _is_long_in_half(call: Call) -> bool:
     return bool(is_half and query.size(-2) <= _SHORT_QUERY and key.size(-2) >= _MANY_KEYS)
 
 
-def _on_contiguous_heads(call: Call) -> Any:
-    return remedies.again(call, **{name: call.named[name].contiguous() for name in _QKV})
-
-
 def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
     if not query.dtype is key.dtype is value.dtype:
         raise RuntimeError(
@@ -66,7 +63,7 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
         )
 
 
-def _unfused(call: Call) -> Tensor:
+def _unfused(call: Call) -> Any:
     """Take the path that a call with gradients takes, after the steps that torch takes before it."""
     named = dict(call.named)
     query, key, value, mask = (named.pop(name) for name in (*_QKV, "attn_mask"))
@@ -80,7 +77,7 @@ def _unfused(call: Call) -> Tensor:
         unexpanded = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         mask = torch.where(unexpanded, query.new_zeros(()), -torch.inf)
     with precision:
-        return private_calls.unfused_attention(query, key, value, mask, **named)
+        return kernels.resolve(_UNFUSED)(query, key, value, mask, **named)[0]
 
 
 def _has_huge_scores(query: Tensor, key: Tensor, *rest: Any, **named: Any) -> bool:
@@ -124,7 +121,7 @@ ROWS = (
         "attention without gradients is wrong for non-contiguous inputs",
         f"{GITHUB}/issues/181133",
         when=_has_strided_wide_heads,
-        remedy=_on_contiguous_heads,
+        remedy=partial(remedies.on_contiguous, _QKV),
         torch=">=2.8,<2.13",
     ),
     _when_fused(

@@ -41,11 +41,6 @@ def _is_strided(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bo
     return not all(t is None or t.is_contiguous() for t in (input, weight, bias))
 
 
-def _on_contiguous_operands(call: Call) -> Any:
-    changes = {name: t.contiguous() for name, t in call.named.items() if t is not None}
-    return remedies.again(call, **changes)
-
-
 def _as_matmul(call: Call) -> Tensor:
     product: Tensor = call.named["input"].matmul(call.named["weight"].t())
     bias = call.named["bias"]
@@ -109,7 +104,7 @@ ROWS = (
         f"{GITHUB}/issues/161641",
         functions=_LINEAR,
         precheck=_is_strided,
-        remedy=_on_contiguous_operands,
+        remedy=partial(remedies.on_contiguous, ("input", "weight", "bias")),
         torch="==2.8.*",
         macos_from=(15, 0),
     ),

@@ -28,6 +28,11 @@ def again(call: Call, **changes: Any) -> Any:
     return call.native(*args, **{**call.kwargs, **changes})
 
 
+def on_contiguous(names: tuple[str, ...], call: Call) -> Any:
+    """Go on with the call, with those of these arguments that it has made contiguous."""
+    return again(call, **{n: t.contiguous() for n in names if (t := call.named[n]) is not None})
+
+
 def functionally(call: Call, **changes: Any) -> Any:
     """Call the op's functional form with some arguments replaced, for `call.deliver`."""
     op, named = _functional_form(call.op), {**call.named, **changes}
