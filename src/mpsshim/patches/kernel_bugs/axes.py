@@ -1,6 +1,7 @@
 """Kernels that abort, or overwrite data, beyond four dimensions."""
 
 import math
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -77,23 +78,20 @@ def _pad_at_rank_4(call: Call) -> Any:
     return call.deliver(remedies.formatted_like(x)(result))
 
 
+_far_axis = partial(Workaround, when=_is_far_axis, remedy=_along_last_axis)
 ROWS = (
-    Workaround(
+    _far_axis(
         "scan_axis sort_axis topk_axis",
         "scans and sorts abort on an axis before the last four",
         f"{GITHUB}/issues/184844",
         ops="cumsum cumsum_ cumprod cumprod_ sort topk",
-        when=_is_far_axis,
-        remedy=_along_last_axis,
         torch="<2.13",
     ),
-    Workaround(
+    _far_axis(
         "median_axis",
         "median aborts on an axis before the last four",
         f"{GITHUB}/issues/187016",
         ops="median nanmedian",
-        when=_is_far_axis,
-        remedy=_along_last_axis,
         torch="<2.14",
     ),
     Workaround(

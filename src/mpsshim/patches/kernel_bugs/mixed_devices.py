@@ -1,5 +1,6 @@
 """Refuse a CPU operand with torch's usual error, where the kernel would hand it to Metal and crash."""
 
+from functools import partial
 from typing import NoReturn
 
 from mpsshim.ops.workarounds import Call, Workaround
@@ -18,23 +19,20 @@ def _refuse(call: Call) -> NoReturn:
     )
 
 
+_refused = partial(Workaround, when=_has_cpu_operand, remedy=_refuse)
 ROWS = (
-    Workaround(
+    _refused(
         "mixed_devices",
         "a CPU operand crashes the solvers",
         f"{GITHUB}/issues/142048",
         ops="linalg_solve_triangular triangular_solve _linalg_solve_ex linalg_lu_solve "
         "_cholesky_solve_helper",
-        when=_has_cpu_operand,
-        remedy=_refuse,
     ),
-    Workaround(
+    _refused(
         "mixed_devices",
         "a CPU operand crashes kernels written in Metal",
         f"{GITHUB}/issues/142048",
         ops="linalg_cross searchsorted bucketize",
-        when=_has_cpu_operand,
-        remedy=_refuse,
         torch="<2.6",
     ),
 )

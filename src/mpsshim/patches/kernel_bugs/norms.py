@@ -1,5 +1,6 @@
 """Batch norm on strided input, and norms and losses whose weights have another dtype."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -70,6 +71,7 @@ def _in_float32(call: Call) -> Any:
     return remedies.with_first(results, lambda t: t.to(dtype))
 
 
+_widened = partial(Workaround, when=_stays_in_half, remedy=_in_float32)
 ROWS = (
     Workaround(
         "batch_norm_strides batch_norm_3d_strides",
@@ -89,24 +91,20 @@ ROWS = (
         remedy=_on_float32_batches,
         torch="<2.12",
     ),
-    Workaround(
+    _widened(
         "layer_norm_dtypes",
         "layer norm is wrong, or aborts, for half input and a float32 weight",
         f"{GITHUB}/issues/190054",
         functions="layer_norm native_layer_norm",
         precheck=_layer_norm_mixes_dtypes,
-        when=_stays_in_half,
-        remedy=_in_float32,
         torch="<2.14",
     ),
-    Workaround(
+    _widened(
         "nll_loss_dtypes",
         "nll_loss aborts in backward for a weight of another dtype",
         f"{GITHUB}/issues/144170",
         functions=private_calls.NLL_LOSSES,
         precheck=_loss_mixes_dtypes,
-        when=_stays_in_half,
-        remedy=_in_float32,
         torch="<2.7",
     ),
 )

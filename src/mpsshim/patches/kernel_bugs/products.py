@@ -1,5 +1,6 @@
 """Matrix products of two dtypes or of over 2^32 elements, and solves that broadcast."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -82,25 +83,22 @@ def _broadcasts_right_side(call: Call) -> bool:
     return full.shape != b.shape or 0 in b.stride()
 
 
+_two_dtypes = partial(
+    Workaround, precheck=_may_hit_product_fault, when=_mixes_floats, remedy=_refuse
+)
 ROWS = (
-    Workaround(
+    _two_dtypes(
         "mm_dtypes",
         "mm aborts for two dtypes, which the CPU refuses",
         f"{GITHUB}/issues/143948",
         functions="mm Tensor.mm",
-        precheck=_may_hit_product_fault,
-        when=_mixes_floats,
-        remedy=_refuse,
         torch="<2.7",
     ),
-    Workaround(
+    _two_dtypes(
         "bmm_dtypes",
         "bmm aborts for two dtypes, which the CPU refuses",
         f"{GITHUB}/issues/176771",
         functions=_BMM,
-        precheck=_may_hit_product_fault,
-        when=_mixes_floats,
-        remedy=_refuse,
         torch="<2.12",
     ),
     Workaround(
