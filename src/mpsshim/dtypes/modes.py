@@ -173,18 +173,14 @@ class _Paused:
     def run(self, steps: Any) -> Generator[Any, Any, Any]:
         advance, value = steps.send, None
         while True:
-            try:
-                item = self._step(advance, value)
-            except StopIteration as stop:
-                return stop.value
+            with resumed(self._region):
+                try:
+                    item = advance(value)
+                except StopIteration as stop:
+                    return stop.value
+                finally:
+                    self._region = _region.get()
             try:
                 advance, value = steps.send, (yield item)
             except BaseException as error:
                 advance, value = steps.throw, error
-
-    def _step(self, advance: Callable[[Any], Any], value: Any) -> Any:
-        with resumed(self._region):
-            try:
-                return advance(value)
-            finally:
-                self._region = _region.get()
