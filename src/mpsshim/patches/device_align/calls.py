@@ -96,9 +96,7 @@ def _retry_on_device_error(function: Function, /, *args: Any, **kwargs: Any) -> 
 def _align_each_row(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Align an op on lists, which may write some tensors before they refuse another."""
     columns = [arg for arg in args if isinstance(arg, (list, tuple)) and arg]
-    if len(columns) < 2:
-        return function(*args, **kwargs)
-    if not any(is_mixed(row) for row in zip(*columns, strict=False)):
+    if len(columns) < 2 or not any(is_mixed(row) for row in zip(*columns, strict=False)):
         return function(*args, **kwargs)
 
     def call_row(row: operands.Args) -> Any:

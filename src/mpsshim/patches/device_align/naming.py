@@ -38,11 +38,8 @@ def _in_module(t: Tensor, root_name: str, root: nn.Module) -> Iterator[tuple[int
         for key, value in (*state.items(), *vars(module).items()):
             if value is t:
                 whole = key in state and all(s.device == t.device for s in state.values())
-                yield (
-                    len(state) if whole else 0,
-                    f"{path}.{key}",
-                    path if whole else f"{path}.{key}",
-                )
+                name = f"{path}.{key}"
+                yield (len(state), name, path) if whole else (0, name, name)
 
 
 def _variables() -> Iterator[tuple[str, object]]:

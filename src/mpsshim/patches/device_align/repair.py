@@ -34,16 +34,11 @@ def has_cpu_operand_beside_mps(function: Function, args: Args, kwargs: Kwargs) -
     found = tuple(operands.tensors((args, kwargs) if kwargs else args))
     if has_torch_function(found):  # the call is seen again when that handler makes it
         return False
-    on_mps, on_cpu = False, []
-    for t in found:
-        if t.is_mps:
-            on_mps = True
-        elif t.is_cpu:
-            on_cpu.append(t)
-    if not (on_mps and on_cpu):
+    on_cpu = [t for t in found if t.is_cpu and t.dim()]
+    if not (on_cpu and any(t.is_mps for t in found)):
         return False
     stay = _belong_on_cpu(function.__name__, args)
-    return any(t.dim() and id(t) not in stay for t in on_cpu)
+    return any(id(t) not in stay for t in on_cpu)
 
 
 def choose(found: Iterable[Tensor], written: set[int]) -> torch.device:
