@@ -27,16 +27,9 @@ def fresh(t: Tensor) -> Tensor:
     return t.clone(memory_format=torch.contiguous_format)
 
 
-def on_fresh_operands(
-    function: Function, args: Args, kwargs: Kwargs, via: Function | None = None
-) -> Any:
-    """Make the call, through `via` if given, on plain tensors, and copy back those that it wrote."""
-    return mapping.call_on_copies(function, args, kwargs, fresh, via=via)
-
-
 def keeping_layout(op: OpOverload, args: Args, kwargs: Kwargs, via: Function | None = None) -> Any:
-    """`on_fresh_operands`, with a pointwise result laid out as its input is, so that views work."""
-    result = on_fresh_operands(op, args, kwargs, via)
+    """Call on plain tensors, and lay a pointwise result out as its input is, so that views work."""
+    result = mapping.call_on_copies(op, args, kwargs, fresh, via=via)
     is_pointwise = torch.Tag.pointwise in op.tags or operands.name_of(op) == "aten::_to_copy"
     keeps_layout = is_pointwise and kwargs.get("memory_format") in (None, torch.preserve_format)
     if not (keeps_layout and isinstance(result, Tensor)) or operands.targets(op, args, kwargs):

@@ -16,7 +16,7 @@ from mpsshim.ops import contiguous, cpu_fallback
 from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import errors, first_use, internals, kernels, operands, quirks
+from mpsshim.pytorch import errors, first_use, internals, kernels, mapping, operands, quirks
 from mpsshim.pytorch.internals import Key
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import events
@@ -71,7 +71,7 @@ def repair(
     _restore(saved)
     if not contiguous.are_plain(args, kwargs):
         try:
-            result = contiguous.on_fresh_operands(function, args, kwargs, native)
+            result = mapping.call_on_copies(function, args, kwargs, contiguous.fresh, via=native)
         except ERRORS as error:
             if not _is_repairable(error, args, kwargs):
                 raise

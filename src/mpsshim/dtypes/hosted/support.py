@@ -16,11 +16,8 @@ from mpsshim.pytorch import compiler, functorch, internals
 
 
 def install_when_needed(edits: Edits) -> None:
-    for part in (
-        compiler.PART,
-        functorch.PART,
-    ):  # so that `status()` names a lost one before it is needed
-        internals.optional(edits, part)
+    for part in (compiler.PART, functorch.PART):
+        internals.optional(edits, part)  # so that `status()` names a lost one before it is needed
     edits.stays = True  # hosted tensors may be alive inside `mpsshim.disabled()`
     modes.prepare()
     edits.when(facts.EXACT_WAS_SELECTED, _install)

@@ -8,6 +8,7 @@ from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
 from mpsshim.pytorch import operands
+from mpsshim.pytorch.mapping import call_on_copies
 
 
 def _has_strided_operand(call: Call) -> bool:
@@ -16,7 +17,7 @@ def _has_strided_operand(call: Call) -> bool:
 
 
 def _on_fresh_operands(call: Call) -> Any:
-    return contiguous.on_fresh_operands(call.function, call.args, call.kwargs, via=call.native)
+    return call_on_copies(call.function, call.args, call.kwargs, contiguous.fresh, via=call.native)
 
 
 def _has_strided_target(call: Call) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.base import locks
-from mpsshim.patches.processes import forks
+from mpsshim.patching import facts
 from mpsshim.pytorch import internals
 from mpsshim.pytorch.operands import CPU, MPS
 
@@ -56,7 +56,7 @@ def unpack(blocks: list[Block]) -> dict[int, Tensor]:
     found = {}
     with lock, internals.without_torch_function():
         for block in blocks:
-            device = CPU if block.is_hosted or forks.refuses_mps() else MPS
+            device = CPU if block.is_hosted or facts.FORKED_WITH_DEVICE.holds else MPS
             memory = torch.empty(len(block.data), dtype=torch.uint8, device=device)
             if block.data:
                 memory.copy_(torch.frombuffer(block.data, dtype=torch.uint8))

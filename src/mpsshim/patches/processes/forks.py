@@ -45,10 +45,6 @@ def install(edits: Edits) -> None:
         edits.when(facts.DEVICE_EXISTS, lambda edits: watch.undo())
 
 
-def refuses_mps() -> bool:
-    return facts.FORKED_WITH_DEVICE.holds
-
-
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         "MPS cannot be used in a process that was forked after its parent had used MPS or called "

@@ -20,8 +20,9 @@ from torch.utils.hooks import warn_if_has_hooks
 
 from mpsshim.dtypes.hosted import shared_values, support
 from mpsshim.dtypes.hosted.tensor import Hosted, host, plain_leaf
-from mpsshim.patches.processes import cargo, forks, receivers, shared_memory
+from mpsshim.patches.processes import cargo, receivers, shared_memory
 from mpsshim.patches.processes.forks import Unusable
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, workers
@@ -157,7 +158,7 @@ def _from_file(
 ) -> Tensor:
     with internals.without_torch_function():
         t = torch.load(io.BytesIO(data), weights_only=False)
-    if not (is_hosted or forks.refuses_mps()):
+    if not (is_hosted or facts.FORKED_WITH_DEVICE.holds):
         t = t.to(MPS)
     return _as_sent(t, kind or type(t), requires_grad, is_hosted)
 
@@ -182,7 +183,7 @@ def _as_sent(t: Any, kind: type[Tensor], requires_grad: bool, is_hosted: bool) -
     if is_hosted:
         support.ensure()
         host(t)
-    elif forks.refuses_mps():
+    elif facts.FORKED_WITH_DEVICE.holds:
         t.__class__, t.plain_class = Unusable, kind
     result: Tensor = t
     return result
