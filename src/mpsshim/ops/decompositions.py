@@ -5,9 +5,9 @@ Only formulas as accurate as the kernel belong here: `erfc` is not `1 - erf`. No
 the data, as in `ctc_loss` or `geqrf`, whose launches would cost more than the CPU fallback.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ _FROM_TORCH = {
 }
 
 
-@functools.cache
+@cache
 def find(op: OpOverload) -> Decomposition | None:
     """The decomposition for any overload of an op, its in-place and `out=` forms included."""
     namespace, _, name = schema_of(op).name.partition("::")
@@ -54,21 +54,14 @@ def _inputs(op: OpOverload) -> list[str]:
     return [f"{a.type} {a.name}" for a in schema_of(op).arguments if not a.is_out]
 
 
-def _backward_of(name: str) -> Decomposition:
-    """The decomposition of a backward op that takes the gradient and then the forward op's own arguments."""
-
-    def backward(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
-        forward: Any = find(getattr(aten, name).default)
-        return gradients(lambda t: forward(t, *rest), [x], grad)[0]
-
-    return backward
+def _backward_of(name: str, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    """Decompose a backward op that takes the gradient and then the forward op's own arguments."""
+    forward: Any = find(getattr(aten, name).default)
+    return gradients(lambda t: forward(t, *rest), [x], grad)[0]
 
 
-def _upsample_backward(name: str) -> Decomposition:
-    def backward(grad: Tensor, size: list[int], input_size: list[int], *rest: Any) -> Any:
-        return _backward_of(name)(grad, grad.new_zeros(input_size), size, *rest)
-
-    return backward
+def _upsample_backward(name: str, grad: Tensor, size: Any, input_size: Any, *rest: Any) -> Tensor:
+    return _backward_of(name, grad, grad.new_zeros(input_size), size, *rest)
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:
@@ -165,7 +158,7 @@ def _assert(x: Tensor, message: str = "") -> None:
 # A decomposition may raise anything to decline: the CPU kernel then runs, and gives torch's error.
 _OURS: dict[str, Decomposition] = {
     "_adaptive_avg_pool3d": pooling.adaptive_average,
-    "_adaptive_avg_pool3d_backward": functools.partial(pooling.adaptive_average_backward, dims=3),
+    "_adaptive_avg_pool3d_backward": partial(pooling.adaptive_average_backward, dims=3),
     "_add_relu": lambda x, y, alpha=1: torch.add(x, y, alpha=alpha).relu(),
     "_aminmax": lambda x, dim=None, keepdim=False: torch.aminmax(x, dim=dim, keepdim=keepdim),
     "_assert_async": _assert,
@@ -175,9 +168,9 @@ _OURS: dict[str, Decomposition] = {
     "_segment_reduce_backward": reductions.segment_reduce_backward,
     "_upsample_bicubic2d_aa_backward": layers.antialiased_backward("_upsample_bicubic2d_aa"),
     "_upsample_bilinear2d_aa_backward": layers.antialiased_backward("_upsample_bilinear2d_aa"),
-    "_upsample_nearest_exact3d_backward": _upsample_backward("_upsample_nearest_exact3d"),
+    "_upsample_nearest_exact3d_backward": partial(_upsample_backward, "_upsample_nearest_exact3d"),
     "adaptive_avg_pool3d": pooling.adaptive_average,
-    "adaptive_avg_pool3d_backward": functools.partial(pooling.adaptive_average_backward, dims=3),
+    "adaptive_avg_pool3d_backward": partial(pooling.adaptive_average_backward, dims=3),
     "adaptive_max_pool3d": pooling.adaptive_max_3d,
     "adaptive_max_pool3d_backward": lambda grad, x, indices: pooling.unpool(grad, x, indices, 3),
     "angle": _angle,
@@ -185,9 +178,9 @@ _OURS: dict[str, Decomposition] = {
     "channel_shuffle": lambda x, groups: (
         x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()
     ),
-    "fractional_max_pool2d": functools.partial(pooling.fractional_max, dims=2),
+    "fractional_max_pool2d": partial(pooling.fractional_max, dims=2),
     "fractional_max_pool2d_backward": lambda grad, x, *rest: pooling.unpool(grad, x, rest[-1], 2),
-    "fractional_max_pool3d": functools.partial(pooling.fractional_max, dims=3),
+    "fractional_max_pool3d": partial(pooling.fractional_max, dims=3),
     "fractional_max_pool3d_backward": lambda grad, x, *rest: pooling.unpool(grad, x, rest[-1], 3),
     "frexp": maths.frexp,
     "geometric_": _geometric,
@@ -200,7 +193,7 @@ _OURS: dict[str, Decomposition] = {
     "min": torch.min,
     "mode": reductions.mode,
     "multi_margin_loss": layers.multi_margin_loss,
-    "multi_margin_loss_backward": _backward_of("multi_margin_loss"),
+    "multi_margin_loss_backward": partial(_backward_of, "multi_margin_loss"),
     "multilabel_margin_loss_backward": layers.multilabel_margin_loss_backward,
     "multilabel_margin_loss_forward": layers.multilabel_margin_loss,
     "narrow_copy": lambda x, dim, start, length: x.narrow(dim, start, length).clone(),
@@ -211,16 +204,16 @@ _OURS: dict[str, Decomposition] = {
     "rrelu_with_noise": layers.rrelu,
     "rsub": lambda x, y, *, alpha=1: torch.sub(y, x, alpha=alpha),
     "segment_reduce": reductions.segment_reduce,
-    "special_laguerre_polynomial_l": maths.laguerre,
-    "special_legendre_polynomial_p": maths.legendre,
+    "special_laguerre_polynomial_l": partial(maths.polynomial, maths.next_laguerre),
+    "special_legendre_polynomial_p": partial(maths.polynomial, maths.next_legendre),
     "special_log_ndtr": maths.log_ndtr,
     "std": aten.std.correction,
     "take": _take,
-    "tril_indices": functools.partial(_triangle, torch.tril),
-    "triu_indices": functools.partial(_triangle, torch.triu),
-    "upsample_bicubic2d_backward": _upsample_backward("upsample_bicubic2d"),
-    "upsample_nearest3d_backward": _upsample_backward("upsample_nearest3d"),
-    "upsample_trilinear3d_backward": _upsample_backward("upsample_trilinear3d"),
+    "tril_indices": partial(_triangle, torch.tril),
+    "triu_indices": partial(_triangle, torch.triu),
+    "upsample_bicubic2d_backward": partial(_upsample_backward, "upsample_bicubic2d"),
+    "upsample_nearest3d_backward": partial(_upsample_backward, "upsample_nearest3d"),
+    "upsample_trilinear3d_backward": partial(_upsample_backward, "upsample_trilinear3d"),
     "var": aten.var.correction,
     "vdot": lambda x, y: torch.dot(x.conj(), y),
 }

@@ -21,22 +21,16 @@ def log_ndtr(x: Tensor) -> Tensor:
     return torch.where(x < 0, scaled_tail.log() - square, (-scaled_tail * (-square).exp()).log1p())
 
 
-def legendre(x: Tensor, n: Tensor) -> Tensor:
-    def following(x: Tensor, k: int, before: Tensor, current: Tensor) -> Tensor:
-        return ((2 * k + 1) * x * current - k * before) / (k + 1)
-
-    return _polynomial(x, n, following)
+def next_legendre(x: Tensor, k: int, before: Tensor, current: Tensor) -> Tensor:
+    return ((2 * k + 1) * x * current - k * before) / (k + 1)
 
 
-def laguerre(x: Tensor, n: Tensor) -> Tensor:
-    def following(x: Tensor, k: int, before: Tensor, current: Tensor) -> Tensor:
-        return ((2 * k + (-x + 1)) * current - k * before) / (k + 1)
-
-    return _polynomial(x, n, following)
+def next_laguerre(x: Tensor, k: int, before: Tensor, current: Tensor) -> Tensor:
+    return ((2 * k + (-x + 1)) * current - k * before) / (k + 1)
 
 
-def _polynomial(
-    x: Tensor, n: Tensor, following: Callable[[Tensor, int, Tensor, Tensor], Tensor]
+def polynomial(
+    following: Callable[[Tensor, int, Tensor, Tensor], Tensor], x: Tensor, n: Tensor
 ) -> Tensor:
     """Follow a three-term recurrence. It waits for the highest degree, unless that is a number."""
     x, n = _as_float32(x, n)
