@@ -29,17 +29,20 @@ def write(target: Tensor, values: Tensor) -> Tensor:
     """Store CPU values in a tensor of their shape."""
     memory = _memory_of(target.detach()) if target.is_mps else None
     if memory is None:
-        unexpanded(target).copy_(_part(values, target).contiguous())
+        unexpanded(target).copy_(unexpanded(values, target).contiguous())
         return target
     changed = memory.cpu()
-    unexpanded(_view(changed, target, int(memory.storage_offset()))).copy_(_part(values, target))
+    unexpanded(_view(changed, target, int(memory.storage_offset()))).copy_(
+        unexpanded(values, target)
+    )
     memory.copy_(changed)
     return target
 
 
-def unexpanded(t: Tensor) -> Tensor:
-    """The part of a tensor in which no element is repeated by a stride of zero."""
-    return _part(t, t)
+def unexpanded(t: Tensor, like: Tensor | None = None) -> Tensor:
+    """The part of a tensor that is not repeated by a stride of zero, its own or else `like`'s."""
+    strides = (t if like is None else like).stride()
+    return t[tuple(slice(None if stride else 1) for stride in strides)]
 
 
 def span(size: Sequence[int], stride: Sequence[int]) -> int:
@@ -62,7 +65,3 @@ def _memory_of(t: Tensor) -> Tensor | None:
 
 def _view(memory: Tensor, like: Tensor, start: int) -> Tensor:
     return memory.as_strided(like.shape, like.stride(), like.storage_offset() - start)
-
-
-def _part(t: Tensor, like: Tensor) -> Tensor:
-    return t[tuple(slice(None if stride else 1) for stride in like.stride())]

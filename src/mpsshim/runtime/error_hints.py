@@ -44,7 +44,8 @@ def hint(error: BaseException | None) -> str | None:
             if can_help and patch.errors and re.search(patch.errors, _text(error)):
                 variable = settings.variable_of(patch.name)
                 return f"mpsshim: set {variable}=1 to have this handled ({patch.summary})"
-        if re.search(mps_errors.AFTER_NARROWING, _text(error)) and _has_narrowed():
+        fits_narrowing = re.search(mps_errors.AFTER_NARROWING, _text(error))
+        if fits_narrowing and "float32" in map(messages.name_of, events.snapshot()):
             return f"mpsshim: float64 became float32, which can cause this; {settings.EXACT_REMEDY}"
         error = error.__cause__
     return None
@@ -62,10 +63,6 @@ def _is_from_a_worker_without_the_shim(error: BaseException) -> bool:
         p for p in discovery.discover().patches.values() if p not in manager.switched_off()
     )
     return any(patch.errors and re.search(patch.errors, _text(error)) for patch in switched_on)
-
-
-def _has_narrowed() -> bool:
-    return "float32" in map(messages.name_of, events.snapshot())
 
 
 def _text(error: BaseException) -> str:

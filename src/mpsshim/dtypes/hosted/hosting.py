@@ -42,9 +42,9 @@ def host_in_place(leaf: Tensor) -> None:
         leaf.grad = None if gradient is None else transfers.download(gradient)
 
 
-def call_on_cpu(function: Function, args: Args, kwargs: Kwargs) -> Any:
+def call_on_cpu(function: Function, args: Args, kwargs: Kwargs, hosts_result: bool = True) -> Any:
     with without_subclasses():
-        return placement.run_on_cpu(function, args, kwargs)
+        return placement.run_on_cpu(function, args, kwargs, hosts_result)
 
 
 def call(function: Function, args: Args, kwargs: Kwargs, request: Request) -> Any:
@@ -80,5 +80,4 @@ def from_hosted_data(function: Function, data: Hosted, args: Args, kwargs: Kwarg
 def from_hosted_values(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Build a sparse tensor of hosted values. Its indices may be on the device."""
     on_mps = torch.device(kwargs.get("device") or MPS).type == "mps"
-    with without_subclasses():
-        return placement.run_on_cpu(function, args, {**kwargs, "device": CPU}, hosts_result=on_mps)
+    return call_on_cpu(function, args, {**kwargs, "device": CPU}, hosts_result=on_mps)

@@ -80,11 +80,6 @@ def _allocated() -> int:
     return now
 
 
-def _peak_allocated() -> int:
-    _allocated()
-    return _peak
-
-
 def _reset_peak() -> None:
     global _peak
     _peak = torch.mps.current_allocated_memory()
@@ -150,7 +145,7 @@ _ANSWERS: dict[str, Function] = {
     "set_rng_state_all": _set_rng_states,
     "empty_cache": torch.mps.empty_cache,
     "memory_allocated": _for_device(_allocated),
-    "max_memory_allocated": _for_device(_peak_allocated),
+    "max_memory_allocated": _for_device(lambda: max(_allocated(), _peak)),
     "memory_reserved max_memory_reserved memory_cached max_memory_cached": _for_device(
         torch.mps.driver_allocated_memory
     ),
