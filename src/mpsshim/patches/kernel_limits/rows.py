@@ -20,7 +20,6 @@ _ISSUES = "https://github.com/pytorch/pytorch/issues"
 _PULLS = "https://github.com/pytorch/pytorch/pull"
 _SOURCE = "https://github.com/pytorch/pytorch/blob/{}/aten/src/ATen/native/mps/operations/{}.mm"
 _RECORD = "https://github.com/pytorch/pytorch/blob/{}/torch/testing/_internal/common_mps.py"
-_CONVOLUTIONS = "convolution _convolution convolution_backward"
 
 
 def _one_side_grows_one_shrinks(call: Call) -> bool:
@@ -64,13 +63,14 @@ def _functions(*names: str) -> str:
     )
 
 
-_LARGE_OUTPUT = Workaround(
+_rewritten = partial(
+    Workaround, ops="convolution _convolution convolution_backward", remedy=_convolve
+)
+_LARGE_OUTPUT = _rewritten(
     "large_convolution",
     "convolution output over 65536",
     f"{_ISSUES}/129207",
-    ops=_CONVOLUTIONS,
     when=lambda call: max(Convolution.of(call.named).output_size()) > MAX_OUTPUT_SIDE,
-    remedy=_convolve,
 )
 _GRID_SAMPLE = Workaround(
     "grid_sample",
@@ -104,29 +104,25 @@ ROWS = (
     ),
     dataclasses.replace(_LARGE_OUTPUT, torch="!=2.5.*", macos_below=(15, 1)),
     dataclasses.replace(_LARGE_OUTPUT, torch="==2.5.*"),
-    Workaround(
+    _rewritten(
         "huge_convolution",
         "convolution sample over 2^31-1 elements",
         "https://github.com/pytorch/pytorch/blob/v2.13.0/aten/src/ATen/native/Convolution.cpp",
         ops="convolution_overrideable convolution_backward_overrideable",
-        remedy=_convolve,
     ),
-    Workaround(
+    _rewritten(
         "conv_transpose3d conv_transpose3d_half",
         "3-D transposed convolution",
         _SOURCE.format("v2.7.0", "Convolution"),
-        ops=_CONVOLUTIONS,
         when=lambda call: call.named["transposed"] and call.named["weight"].dim() == 5,
-        remedy=_convolve,
         torch="<2.8",
     ),
-    Workaround(
+    _rewritten(
         "conv_transpose3d_half",
         "3-D transposed convolution in half precision",
         _SOURCE.format("v2.13.0", "Convolution"),
         ops="conv_transpose3d",
         when=lambda call: call.named["input"].element_size() == 2,
-        remedy=_convolve,
         torch=">=2.8",
     ),
     _GRID_SAMPLE,
