@@ -126,7 +126,7 @@ class Choice:
             _region.set(outer)
 
     def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        """A generator or a coroutine is in the region while it runs, and its caller never is."""
+        """Run a function in the region. A generator or coroutine is in it only while it runs."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with resumed(self._region_here()):

@@ -9,8 +9,8 @@ DOUBLES = frozenset((torch.float64, torch.complex128))
 
 
 class Request(NamedTuple):
-    """`named` is true when the code chose the dtype: by `dtype=`, `.double()` or the default
-    dtype. It is false when the dtype was taken from a tensor or an array."""
+    """A dtype that is asked of MPS. It is `named` if the code chose it, by `dtype=`, `.double()`
+    or the default dtype, and not if it was taken from a tensor or an array."""
 
     dtype: torch.dtype
     named: bool

@@ -45,7 +45,7 @@ def _sample_von_mises(sample: Function, distribution: Any, /, *args: Any, **kwar
 
 
 def _init_sampler(init: Function, sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The sampler keeps its weights in float64, and draws from them later."""
+    """Let a sampler on MPS keep its weights in true float64, to draw from them later."""
     weights = args[0] if args else kwargs.get("weights")
     mps_is_default = torch.empty(0, dtype=torch.uint8).is_mps  # however it was set
     if not (mps_is_default or (isinstance(weights, Tensor) and weights.is_mps)):

@@ -63,7 +63,7 @@ def set_fake_device(t: Tensor, device: torch.device) -> None:
 
 
 def accept_input_class(kind: type[Tensor]) -> None:
-    """Older releases trace only the tensor subclasses that are on a list."""
+    """Let the compiler trace a tensor subclass. Older releases trace only those on a list."""
     accepted = getattr(sys.modules[MODULE].config, "traceable_tensor_subclasses", None)
     if accepted is not None:
         accepted.add(kind)

@@ -43,7 +43,7 @@ _known: "weakref.WeakKeyDictionary[Any, Facts | None]" = weakref.WeakKeyDictiona
 
 
 def facts_of(script: Any) -> Facts | None:
-    """None for a method that is written in C++, and so has no graph."""
+    """What a script's graph shows; None for a method that is written in C++, and so has none."""
     try:
         return _known[script]
     except KeyError:
@@ -107,7 +107,7 @@ class ScriptMode(LightDispatchMode):
             raise
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        """The interpreter drops the message of an error that has passed through Python."""
+        """Add the message of an op's error, which the interpreter drops if it came through Python."""
         super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
         cause, self._error = self._error, None
         if isinstance(error, RuntimeError) and cause is not None and str(cause) not in str(error):
@@ -233,7 +233,7 @@ def _is_module(value: Value) -> bool:
 
 
 def _may_be_device_data(value: Value) -> bool:
-    """A trace turns each Python number into a constant tensor, which has no say in the device."""
+    """Whether a value has a say in an op's device. A trace's Python numbers, as tensors, do not."""
     constant = _constant(value)
     is_number = isinstance(constant, Tensor) and not constant.dim()
     return _holds(value.type(), "TensorType") and not is_number
