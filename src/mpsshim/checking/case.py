@@ -18,11 +18,12 @@ from mpsshim.pytorch.operands import CPU, Args, Kwargs
 # A slice of a whole data set is copied without all the memory before it and between its rows.
 _LONGEST_OFFSET = 1024
 _LARGEST_BOUND = 1e4  # twice this fits in float16
-_DTYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+INEXACT_DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.complex64, torch.complex128),
 }
+_INTEGERS = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_DTYPES = INEXACT_DTYPES | _INTEGERS
 
 
 class Operand(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 
 from mpsshim.checking import higher_order, rerun
 from mpsshim.checking.mode import Handler, Watcher
@@ -30,7 +31,7 @@ def _enter(edits: Edits) -> None:
     edits.on_undo(functools.partial(_leave, _watcher))
     edits.wrap(threading.Thread, "_bootstrap_inner", _watcher.run)
     higher_order.install(_watcher, edits)
-    rerun.hide_warnings(edits)
+    edits.wrap_if_present(warnings, "_showwarnmsg", rerun.show_unless_rerunning)
 
 
 def _leave(watcher: Watcher) -> None:

@@ -1,7 +1,6 @@
 """Run a case again, on the CPU or on scratch memory of the device, unseen by the program."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,6 @@ from mpsshim.checking import answers
 from mpsshim.checking.case import Case, Operand
 from mpsshim.dtypes.request import double_of
 from mpsshim.ops import cpu_forms
-from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.operands import CPU
 from mpsshim.recording import events
@@ -20,12 +18,8 @@ from mpsshim.recording import events
 _thread = threading.local()
 
 
-def hide_warnings(edits: Edits) -> None:
+def show_unless_rerunning(show: Any, /, message: Any) -> None:
     """Drop a rerun's warnings as they are shown, since the filters are shared by all threads."""
-    edits.wrap_if_present(warnings, "_showwarnmsg", _show_unless_rerunning)
-
-
-def _show_unless_rerunning(show: Any, /, message: Any) -> None:
     if not getattr(_thread, "is_rerunning", False):
         show(message)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.checking import patterns, rerun
-from mpsshim.checking.case import Case, can_hold
+from mpsshim.checking.case import INEXACT_DTYPES, Case, can_hold
 from mpsshim.checking.patterns import FROM_DATA
 from mpsshim.patches.verify import findings
 from mpsshim.pytorch import internals, kernels, operands
@@ -19,10 +19,6 @@ from mpsshim.recording.formatting import place
 
 _COPIES = ("aten::_to_copy", "aten::copy_", "aten::clone")
 Saved = dict[int, Tensor]  # by a tensor's id, its values from before the op wrote to it
-_NAN_DTYPES = {
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex64, torch.complex128),
-}
 
 
 class NanWatch:
@@ -150,7 +146,7 @@ def _is_finite(values: Iterable[Any]) -> bool:
 
 def _can_hold_nan(t: Tensor) -> bool:
     """Whether to watch a tensor, also on the CPU, which computes exact float64 and prepares data."""
-    return t.dtype in _NAN_DTYPES and (t.is_mps or t.is_cpu) and operands.has_values(t)
+    return t.dtype in INEXACT_DTYPES and (t.is_mps or t.is_cpu) and operands.has_values(t)
 
 
 def _is_from_outside(value: Any, on_mps: bool) -> bool:
