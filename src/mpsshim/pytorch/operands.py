@@ -21,6 +21,7 @@ CPU = torch.device("cpu")
 _SPARSE_LAYOUTS = frozenset(
     getattr(torch, f"sparse_{n}") for n in ("coo", "csr", "csc", "bsr", "bsc")
 )
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # Written although no schema says so.
 _SIDE_OUTPUTS = ("running_mean", "running_var", "noise")
 _IN_PLACE_OPERATORS = {
@@ -111,18 +112,14 @@ def names_mps(value: object) -> bool:
     return isinstance(value, (str, torch.device)) and str(value) in ("mps", "mps:0")
 
 
-def cpu_generator(generator: torch.Generator) -> torch.Generator:
-    """For an MPS generator, a CPU one that it seeds, so that draws stay reproducible."""
-    if generator.device.type != "mps":
-        return generator
-    seed = torch.randint(2**31 - 1, (), generator=generator, device=MPS)  # MPS may draw in int32
-    return torch.Generator("cpu").manual_seed(int(seed))
-
-
 def for_cpu(argument: Any) -> Any:
-    """The CPU's counterpart of a device or a generator; any other argument as it is."""
-    if isinstance(argument, torch.Generator):
-        return cpu_generator(argument)
+    """The CPU's counterpart of a device or a generator; any other argument as it is.
+
+    An MPS generator seeds its counterpart, so that draws stay reproducible.
+    """
+    if isinstance(argument, torch.Generator) and argument.device.type == "mps":
+        seed = torch.randint(2**31 - 1, (), generator=argument, device=MPS)  # MPS may draw in int32
+        return torch.Generator("cpu").manual_seed(int(seed))
     return CPU if names_mps(argument) else argument
 
 
@@ -137,6 +134,16 @@ def bind(op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
     """An op's arguments by their names in its schema, defaults included."""
     names, defaults = _signature(op)
     return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+
+
+def with_numbers_as_tensors(op: OpOverload, args: Args) -> Args:
+    """Turn numbers back into tensors where the schema has one: a dispatch mode gets them unwrapped."""
+    return tuple(
+        torch.tensor(value, dtype=_NUMBERS[type(value)], device=CPU)
+        if type(value) in _NUMBERS and isinstance(argument.type, torch.TensorType)
+        else value
+        for value, argument in zip(args, schema_of(op).arguments, strict=False)
+    )
 
 
 def outputs(function: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.pytorch import operands
-from mpsshim.pytorch.internals import LightDispatchMode, OpOverload, find, place, schema_of
+from mpsshim.pytorch.internals import LightDispatchMode, OpOverload, find, place
 
 Path = tuple[str, ...]  # of an attribute, from the module that owns a method
 Node = Any  # of a graph
@@ -23,7 +23,6 @@ _parse_schema = find("TorchScript", ":_C.parse_schema")
 _takes_numbers = find("TorchScript", ":_C._should_allow_numbers_as_tensors")
 
 DOUBLE_CODES = (7, 10)  # in a graph a dtype is a number; these are float64 and complex128
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::fork", "prim::ModuleContainerIndex")
 _ALWAYS_DOUBLE = ("aten::float_power", "aten::float_power_")
 
@@ -34,6 +33,7 @@ class Facts:
 
     names_mps: bool = False
     names_double: bool = False  # for a tensor that it has not itself moved to the CPU
+    works_on_cpu: bool = False
     takes_dtype: bool = False  # from an argument or an attribute
     constants: list[Tensor] = dataclasses.field(default_factory=list)
     attributes: list[Path] = dataclasses.field(default_factory=list)  # that it reads or sets
@@ -44,7 +44,7 @@ _known: "weakref.WeakKeyDictionary[Any, Facts | None]" = weakref.WeakKeyDictiona
 
 
 def facts_of(script: Any) -> Facts | None:
-    """None for a method that is written in C++, and so has no graph."""
+    """What a script's graph shows; None for a method that is written in C++, and so has none."""
     try:
         return _known[script]
     except KeyError:
@@ -86,26 +86,6 @@ def write(owner: Any, path: Path, value: Any) -> None:
     read(owner, path[:-1]).setattr(path[-1], value)
 
 
-def _with_numbers_as_tensors(op: OpOverload, args: operands.Args) -> operands.Args:
-    """A dispatch mode is given a trace's scalar constants as numbers, which most ops refuse."""
-    positions = _tensor_positions(op)
-    return tuple(
-        torch.tensor(arg, dtype=_NUMBERS[type(arg)], device=operands.CPU)
-        if type(arg) in _NUMBERS and index in positions
-        else arg
-        for index, arg in enumerate(args)
-    )
-
-
-@functools.cache
-def _tensor_positions(op: OpOverload) -> set[int]:
-    """Where an op needs a true tensor."""
-    schema = schema_of(op)
-    if _takes_numbers(schema.name.removeprefix("aten::")):
-        return set()
-    return {i for i, a in enumerate(schema.arguments) if isinstance(a.type, torch.TensorType)}
-
-
 class ScriptMode(LightDispatchMode):
     """A dispatch mode for the ops that the interpreter calls. A subclass gives `run`."""
 
@@ -120,13 +100,15 @@ class ScriptMode(LightDispatchMode):
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         try:
-            return self.run(op, _with_numbers_as_tensors(op, args), kwargs or {})
+            if not _takes_numbers(operands.name_of(op).removeprefix("aten::")):
+                args = operands.with_numbers_as_tensors(op, args)  # a trace's scalar constants
+            return self.run(op, args, kwargs or {})
         except Exception as error:
             self._error = error
             raise
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        """The interpreter drops the message of an error that has passed through Python."""
+        """Add the message of an op's error, which the interpreter drops if it came through Python."""
         super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
         cause, self._error = self._error, None
         if isinstance(error, RuntimeError) and cause is not None and str(cause) not in str(error):
@@ -194,6 +176,7 @@ class _Reader:
 
     def _read_dtypes(self, node: Node) -> None:
         if any(value.unique() in self._on_cpu for value in node.outputs()):
+            self.facts.works_on_cpu = True
             return
         self.facts.names_double |= node.kind() in _ALWAYS_DOUBLE
         for name, value in _arguments(node).items():
@@ -252,7 +235,7 @@ def _is_module(value: Value) -> bool:
 
 
 def _may_be_device_data(value: Value) -> bool:
-    """A trace turns each Python number into a constant tensor, which has no say in the device."""
+    """Whether a value has a say in an op's device. A trace's Python numbers, as tensors, do not."""
     constant = _constant(value)
     is_number = isinstance(constant, Tensor) and not constant.dim()
     return _holds(value.type(), "TensorType") and not is_number

@@ -47,7 +47,7 @@ def _call(call: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(script, *args, **kwargs)
     MPS_IS_USED.establish()
     is_exact = modes.is_exact() and policy.can_host()
-    if widens := _may_widen(facts, given):  # it may make such a scalar out of our sight
+    if (widens := _may_widen(facts, given)) or facts.works_on_cpu:  # its scalars are unseen
         SCALAR_NEEDS_GRADIENT.establish()
     if any(map(is_hosted, found)) or (is_exact and widens):
         support.ensure()

@@ -7,6 +7,7 @@ and the pickle is put into an envelope with their memory. A pickle with none is 
 import contextvars
 import functools
 import io
+import operator
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -19,8 +20,9 @@ from torch.utils.hooks import warn_if_has_hooks
 
 from mpsshim.dtypes.hosted import shared_values, support
 from mpsshim.dtypes.hosted.tensor import Hosted, host, plain_leaf
-from mpsshim.patches.processes import cargo, forks, receivers, shared_memory
+from mpsshim.patches.processes import cargo, receivers, shared_memory
 from mpsshim.patches.processes.forks import Unusable
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, workers
@@ -69,19 +71,21 @@ def _dump(pickler: Any, obj: object, /) -> None:
     blocks = cargo.pack(items)
     _record(sum(len(block.data) for block in blocks))
     file.seek(start)
-    envelope = _Envelope(blocks, file.read())
+    envelope = Unpickled(_open, blocks, file.read())
     file.seek(start)
     file.truncate()
     pickler.clear_memo()
     pickle.dump(envelope, file, pickle.HIGHEST_PROTOCOL)
 
 
-class _Envelope:
-    def __init__(self, blocks: list[cargo.Block], contents: bytes) -> None:
-        self._parts = blocks, contents
+class Unpickled:
+    """Stands in a pickle for the result of a call, which the receiver makes."""
+
+    def __init__(self, function: Function, *args: Any) -> None:
+        self._call = function, args
 
     def __reduce__(self) -> Any:
-        return _open, self._parts
+        return self._call
 
 
 def _open(blocks: list[cargo.Block], contents: bytes) -> Any:
@@ -96,7 +100,8 @@ def _reduce(pickler: Any, obj: Any) -> Any:
     if type(obj) is receivers.Awaited:
         receivers.upload()
     if type(obj) is torch.UntypedStorage and obj.device.type == "mps":
-        return _storage_of, (torch.empty(0, dtype=torch.uint8, device=MPS).set_(obj),)
+        whole = torch.empty(0, dtype=torch.uint8, device=MPS).set_(obj)
+        return operator.methodcaller("untyped_storage"), (whole,)
     if not (issubclass(type(obj), Tensor) and is_on_mps(obj)):
         return NotImplemented
     items = getattr(pickler, "mpsshim_items", None)
@@ -153,7 +158,7 @@ def _from_file(
 ) -> Tensor:
     with internals.without_torch_function():
         t = torch.load(io.BytesIO(data), weights_only=False)
-    if not (is_hosted or forks.refuses_mps()):
+    if not (is_hosted or facts.FORKED_WITH_DEVICE.holds):
         t = t.to(MPS)
     return _as_sent(t, kind or type(t), requires_grad, is_hosted)
 
@@ -178,14 +183,10 @@ def _as_sent(t: Any, kind: type[Tensor], requires_grad: bool, is_hosted: bool) -
     if is_hosted:
         support.ensure()
         host(t)
-    elif forks.refuses_mps():
+    elif facts.FORKED_WITH_DEVICE.holds:
         t.__class__, t.plain_class = Unusable, kind
     result: Tensor = t
     return result
-
-
-def _storage_of(t: Tensor) -> torch.UntypedStorage:
-    return t.untyped_storage()
 
 
 def _record(nbytes: int) -> None:

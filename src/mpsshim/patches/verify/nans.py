@@ -1,7 +1,6 @@
 """Look at every op's results, and explain each NaN where it begins."""
 
 import cmath
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mpsshim.checking import patterns, rerun
-from mpsshim.checking.case import Case, can_hold
+from mpsshim.checking.case import INEXACT_DTYPES, Case, can_hold
 from mpsshim.checking.patterns import FROM_DATA
 from mpsshim.patches.verify import findings
-from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch import internals, kernels, operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import callsites
@@ -20,10 +19,6 @@ from mpsshim.recording.formatting import place
 
 _COPIES = ("aten::_to_copy", "aten::copy_", "aten::clone")
 Saved = dict[int, Tensor]  # by a tensor's id, its values from before the op wrote to it
-_NAN_DTYPES = {
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex64, torch.complex128),
-}
 
 
 class NanWatch:
@@ -151,7 +146,7 @@ def _is_finite(values: Iterable[Any]) -> bool:
 
 def _can_hold_nan(t: Tensor) -> bool:
     """Whether to watch a tensor, also on the CPU, which computes exact float64 and prepares data."""
-    return t.dtype in _NAN_DTYPES and (t.is_mps or t.is_cpu) and operands.has_values(t)
+    return t.dtype in INEXACT_DTYPES and (t.is_mps or t.is_cpu) and operands.has_values(t)
 
 
 def _is_from_outside(value: Any, on_mps: bool) -> bool:
@@ -165,14 +160,9 @@ def _is_parameter(t: Tensor) -> bool:
 
 def _read_values(op: OpOverload, args: Args, kwargs: Kwargs) -> Iterator[Any]:
     """The tensors and numbers that a call reads, which its `out=` tensors are not."""
-    unread = _out_names(op)
-    for value in (*args, *(v for name, v in kwargs.items() if name not in unread)):
+    read = kernels.input_names(op)
+    for value in (*args, *(v for name, v in kwargs.items() if name in read)):
         yield from value if isinstance(value, (list, tuple)) else (value,)
-
-
-@functools.cache
-def _out_names(op: OpOverload) -> set[str]:
-    return {a.name for a in internals.schema_of(op).arguments if a.is_out}
 
 
 def _call_at(op: OpOverload) -> str:
