@@ -1,5 +1,6 @@
 """Batch norm on strided input, and norms and losses whose weights have another dtype."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
-from mpsshim.pytorch import private_calls
+from mpsshim.pytorch import private_calls, quirks
 
 _BATCH_NORM = (
     "native_batch_norm _native_batch_norm_legit _batch_norm_with_update "
@@ -61,7 +62,7 @@ def _loss_mixes_dtypes(
 def _stays_in_half(call: Call) -> bool:
     """Whether an operand is in half precision, which autocast would widen by itself."""
     has_half = any(isinstance(t, Tensor) and t.dtype in HALVES for t in call.named.values())
-    return has_half and not remedies.is_autocasting()
+    return has_half and not quirks.is_autocasting()
 
 
 def _in_float32(call: Call) -> Any:
@@ -70,6 +71,7 @@ def _in_float32(call: Call) -> Any:
     return remedies.with_first(results, lambda t: t.to(dtype))
 
 
+_widened = partial(Workaround, when=_stays_in_half, remedy=_in_float32)
 ROWS = (
     Workaround(
         "batch_norm_strides batch_norm_3d_strides",
@@ -89,24 +91,20 @@ ROWS = (
         remedy=_on_float32_batches,
         torch="<2.12",
     ),
-    Workaround(
+    _widened(
         "layer_norm_dtypes",
         "layer norm is wrong, or aborts, for half input and a float32 weight",
         f"{GITHUB}/issues/190054",
         functions="layer_norm native_layer_norm",
         precheck=_layer_norm_mixes_dtypes,
-        when=_stays_in_half,
-        remedy=_in_float32,
         torch="<2.14",
     ),
-    Workaround(
+    _widened(
         "nll_loss_dtypes",
         "nll_loss aborts in backward for a weight of another dtype",
         f"{GITHUB}/issues/144170",
         functions=private_calls.NLL_LOSSES,
         precheck=_loss_mixes_dtypes,
-        when=_stays_in_half,
-        remedy=_in_float32,
         torch="<2.7",
     ),
 )

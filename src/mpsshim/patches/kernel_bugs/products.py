@@ -1,5 +1,6 @@
 """Matrix products of two dtypes or of over 2^32 elements, and solves that broadcast."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import batches, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
-from mpsshim.pytorch import operands
+from mpsshim.pytorch import quirks
 
 MAX_ELEMENTS = 2**32
 _MATMUL = "matmul Tensor.matmul Tensor.__matmul__"
@@ -32,7 +33,7 @@ def _may_hit_product_fault(
 def _mixes_floats(call: Call) -> bool:
     a, b = _factors(call)
     are_floats = a.is_floating_point() and b.is_floating_point()
-    return are_floats and a.dtype is not b.dtype and not remedies.is_autocasting()
+    return are_floats and a.dtype is not b.dtype and not quirks.is_autocasting()
 
 
 def _refuse(call: Call) -> NoReturn:
@@ -50,7 +51,7 @@ def _is_too_large(a: Tensor, b: Tensor) -> bool:
     return any(batches.exceeds((*batch, *sizes), MAX_ELEMENTS) for sizes in matrices)
 
 
-def _in_parts(call: Call) -> Tensor:
+def _in_parts(call: Call) -> Any:
     def multiply(a: Tensor, b: Tensor) -> Tensor:
         if not _is_too_large(a, b):
             product: Tensor = call.native(a, b)
@@ -59,8 +60,7 @@ def _in_parts(call: Call) -> Tensor:
         dim = batch.index(max(batch)) - len(batch) - 2
         return torch.cat(list(map(multiply, batches.halves(a, dim), batches.halves(b, dim))), dim)
 
-    result, out = multiply(*_factors(call)), call.kwargs.get("out")
-    return result if out is None else operands.write(out, result)
+    return call.deliver(multiply(*_factors(call)))
 
 
 def _full_right_side(call: Call) -> Tensor:
@@ -83,25 +83,22 @@ def _broadcasts_right_side(call: Call) -> bool:
     return full.shape != b.shape or 0 in b.stride()
 
 
+_two_dtypes = partial(
+    Workaround, precheck=_may_hit_product_fault, when=_mixes_floats, remedy=_refuse
+)
 ROWS = (
-    Workaround(
+    _two_dtypes(
         "mm_dtypes",
         "mm aborts for two dtypes, which the CPU refuses",
         f"{GITHUB}/issues/143948",
         functions="mm Tensor.mm",
-        precheck=_may_hit_product_fault,
-        when=_mixes_floats,
-        remedy=_refuse,
         torch="<2.7",
     ),
-    Workaround(
+    _two_dtypes(
         "bmm_dtypes",
         "bmm aborts for two dtypes, which the CPU refuses",
         f"{GITHUB}/issues/176771",
         functions=_BMM,
-        precheck=_may_hit_product_fault,
-        when=_mixes_floats,
-        remedy=_refuse,
         torch="<2.12",
     ),
     Workaround(

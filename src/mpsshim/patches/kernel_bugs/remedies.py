@@ -1,4 +1,4 @@
-"""What the rows of `kernel_bugs` share: conditions on layout, and ways to make a call again."""
+"""What the rows of `kernel_bugs` share: ways to make a call again, and to lay out its results."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.ops import contiguous
 from mpsshim.ops.workarounds import Call
-from mpsshim.pytorch import kernels, operands, quirks
+from mpsshim.pytorch import kernels, operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.recording import events
 
@@ -22,24 +21,16 @@ def record(name: str, fault: str) -> None:
     events.record("kernel_bugs", "workaround", f"{name} worked around ({fault})")
 
 
-def is_autocasting() -> bool:
-    return quirks.autocast_supports_mps() and torch.is_autocast_enabled("mps")
-
-
-def has_strided_operand(call: Call) -> bool:
-    """Whether an operand is strided or has an offset: MPSGraph is given a copy of either."""
-    return not contiguous.are_plain(call.args, call.kwargs)
-
-
-def on_fresh_operands(call: Call) -> Any:
-    return contiguous.on_fresh_operands(call.function, call.args, call.kwargs, via=call.native)
-
-
 def again(call: Call, **changes: Any) -> Any:
     """Go on with the call, with some arguments replaced. They are named as in the op's schema."""
     names = kernels.positional_names(call.op)
     args = [changes.pop(name, value) for name, value in zip(names, call.args, strict=False)]
     return call.native(*args, **{**call.kwargs, **changes})
+
+
+def on_contiguous(names: tuple[str, ...], call: Call) -> Any:
+    """Go on with the call, with those of these arguments that it has made contiguous."""
+    return again(call, **{n: t.contiguous() for n in names if (t := call.named[n]) is not None})
 
 
 def functionally(call: Call, **changes: Any) -> Any:

@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from mpsshim.base import locks
+from mpsshim.base import locks, versions
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import first_use, workers
+from mpsshim.pytorch import first_use, internals, workers
 
-_DEVICE_QUERIES = ("device_count", "synchronize", "empty_cache", "current_allocated_memory")
+_DEVICE_QUERIES = """device_count synchronize empty_cache current_allocated_memory
+    driver_allocated_memory recommended_max_memory set_per_process_memory_fraction"""
 
 
 class Unusable(Tensor):
@@ -28,7 +29,7 @@ class Unusable(Tensor):
 
     @classmethod
     def __torch_function__(cls, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise error()
+        _refuse()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<an MPS tensor in a forked process, which cannot use it: start it with 'spawn'>"
@@ -37,25 +38,20 @@ class Unusable(Tensor):
 def install(edits: Edits) -> None:
     first_use.watch(edits)
     edits.when(facts.FORKED_WITH_DEVICE, _refuse_mps)
-    if not facts.DEVICE_EXISTS.holds:
-        watch = edits.nested("first query")
-        watch.stays = True
-        for name in _DEVICE_QUERIES:
-            watch.wrap_if_present(torch.mps, name, _query)
-        edits.when(facts.DEVICE_EXISTS, lambda edits: watch.undo())
+    edits.until(facts.DEVICE_EXISTS, _watch_queries)
 
 
-def device_exists() -> bool:
-    """Whether this process, or one that it was forked from, has created the Metal device."""
-    return facts.DEVICE_EXISTS.holds or workers.availability_was_asked()
+def _watch_queries(edits: Edits) -> None:
+    edits.stays = True
+    for name in _DEVICE_QUERIES.split():
+        edits.wrap_if_present(torch.mps, name, _query)
+    edits.wrap_if_present(getattr(torch, "accelerator", None), "synchronize", _query)
+    if versions.torch_is("<2.13") and internals.has("backward passes"):
+        edits.wrap(*internals.BACKWARD_ENGINE, _query)  # in 2.5 even a pass on the CPU creates it
 
 
-def refuses_mps() -> bool:
-    return facts.FORKED_WITH_DEVICE.holds
-
-
-def error() -> RuntimeError:
-    return RuntimeError(
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
         "MPS cannot be used in a process that was forked after its parent had used MPS or called "
         "is_available(). Start it with 'spawn': multiprocessing.get_context('spawn'), or "
         "DataLoader(..., multiprocessing_context='spawn')."
@@ -68,16 +64,13 @@ def _query(query: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refuse_mps(edits: Edits) -> None:
-    workers.replace_every_kernel(edits, error)
+    workers.replace_every_kernel(edits, _refuse)
     edits.wrap(torch.mps, "synchronize", _refuse)
 
 
-def _refuse(function: Function, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise error()
-
-
 def _after_fork() -> None:
-    if device_exists():
+    """Refuse MPS if a process that this one was forked from has created the Metal device."""
+    if facts.DEVICE_EXISTS.holds or workers.availability_was_asked():
         facts.FORKED_WITH_DEVICE.establish()
 
 
