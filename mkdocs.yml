@@ -33,6 +33,7 @@ nav:
       - reference/faults.md
       - reference/precision.md
       - reference/report.md
+      - reference/compare.md
       - reference/checking.md
       - reference/testing.md
       - reference/simulator.md

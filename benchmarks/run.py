@@ -219,6 +219,16 @@ def memory():
     row("Growth over a million narrowings", f"{growth:.1f} MiB")
 
 
+def compare():
+    table("`mpsshim.compare`", "Measured")
+    for width, batch in ((64, 32), (256, 256), (1024, 256)):
+        label = f"A step of an MLP of width {width} and batch {batch}, against the CPU"
+        row(label, python(HERE / "compare.py", "cost", width, batch, **KEEP_MEMORY))
+    for width, steps in ((64, 100), (64, 1000), (640, 100)):
+        peak, kept = python(HERE / "compare.py", "memory", width, steps)
+        row(f"Width {width}, {steps} steps", f"peak {peak:.0f} MiB; {kept} bytes kept of a step")
+
+
 def transfers():
     if ON_A_MAC:
         return  # only the simulator counts them
@@ -242,7 +252,18 @@ def transfers():
 
 SECTIONS = {
     section.__name__: section
-    for section in (start_up, instructions, steps, waits, exact, sparse, ddp, memory, transfers)
+    for section in (
+        start_up,
+        instructions,
+        steps,
+        waits,
+        exact,
+        sparse,
+        ddp,
+        memory,
+        compare,
+        transfers,
+    )
 }
 
 if __name__ == "__main__":

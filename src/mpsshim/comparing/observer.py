@@ -172,19 +172,21 @@ class Observer:
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._is_stepping() or not self._is_watching():  # one optimizer may wrap another
             return
+        if _scalers_value(optimizer, "found_inf", 0.0):  # an unfused step would not be called
+            return
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if not self._stepped.isdisjoint(map(id, parameters)):
             self.end_step()
         self._stepping = sys._getframe(1)
         self._before = [(p, values.sketch(p) if self.is_recording else None) for p in parameters]
         if not any(map(callable, (*args[1:], *kwargs.values()))):  # a closure computes them later
-            self._note_gradients()
+            self._note_gradients(optimizer)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if sys._getframe(1) is not self._stepping:
             return
         if any(map(callable, (*args[1:], *kwargs.values()))):
-            self._note_gradients()
+            self._note_gradients(optimizer)
         site = _line()
         for parameter, before in self._before:
             self._stepped.add(id(parameter))
@@ -197,10 +199,12 @@ class Observer:
         self.step.is_training = True
         self._stepping, self._before = None, []
 
-    def _note_gradients(self) -> None:
+    def _note_gradients(self, optimizer: Any) -> None:
+        scale = _scalers_value(optimizer, "grad_scale", 1.0)
         for parameter, before in self._before:
             gradient = parameter.grad if before is not None else None
             if gradient is not None and (sketch := values.sketch(gradient)) is not None:
+                sketch = sketch._replace(values=sketch.values / scale, norm=sketch.norm / scale)
                 self._note_parameter("gradient", parameter, sketch, self._loss_site)
 
     def _note_parameter(
@@ -214,6 +218,12 @@ class Observer:
             self._names.append(self._known_names.get(id(parameter), unnamed))
         seen = Observation(sketch, self._names[number], site, values.is_on_gpu(parameter), slack)
         self.step.seen[kind, number, 0] = seen
+
+
+def _scalers_value(optimizer: Any, name: str, default: float) -> float:
+    """What `GradScaler` has left to a fused optimizer, which one device may lack."""
+    value = getattr(optimizer, name, None)
+    return default if value is None else float(value)
 
 
 def _line() -> str:

@@ -1,0 +1,77 @@
+"""A worker of `run.py`: what `mpsshim.compare` costs, in time and in memory."""
+
+import json
+import os
+import pickle
+import resource
+import sys
+import tempfile
+import time
+
+import torch
+from torch import nn
+
+import mpsshim
+from mpsshim.comparing.records import Run
+
+
+def training(width, batch, steps, device="mps"):
+    def analysis():
+        layers = (nn.Linear(32, width), nn.GELU(), nn.Dropout(0.1), nn.Linear(width, width))
+        model = nn.Sequential(*layers, nn.GELU(), nn.Linear(width, 32)).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+        for _ in range(steps):
+            x = torch.randn(batch, 32).to(device)
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), x).backward()
+            optimizer.step()
+
+    return analysis
+
+
+def agreeing(*size):
+    found = mpsshim.compare(training(*size))
+    assert found.verdict == "agree", found
+
+
+def seconds(work, *arguments):
+    def once():
+        started = time.process_time()
+        work(*arguments)
+        return time.process_time() - started
+
+    return min(once() for _ in range(3))
+
+
+def cost(width, batch):
+    """Against the CPU alone. Two lengths of run take the start-up out."""
+
+    def on_cpu(*size):
+        with mpsshim.disabled():
+            training(*size, "cpu")()
+
+    compared, plain = (
+        seconds(work, width, batch, 210) - seconds(work, width, batch, 10)
+        for work in (agreeing, on_cpu)
+    )
+    return f"{compared / plain:.1f}x of {plain / 200 * 1000:.1f} ms"
+
+
+def memory(width, steps):
+    """The process's peak in MiB, and the most bytes that are kept of a step."""
+    sizes, append = [0], Run.append
+
+    def measured(run, step):
+        sizes[0] = max(sizes[0], len(pickle.dumps(step)))
+        append(run, step)
+
+    Run.append = measured
+    agreeing(width, 32, steps)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return [peak / (2**20 if sys.platform == "darwin" else 2**10), sizes[0]]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        print(json.dumps({"cost": cost, "memory": memory}[sys.argv[1]](*map(int, sys.argv[2:]))))
