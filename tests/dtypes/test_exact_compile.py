@@ -65,6 +65,7 @@ def with_gradient(function, device, dtype):
     return results, x.grad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "backend"),
     [*((case, "aot_eager") for case in CASES), ("factories", "eager"), ("factories", "inductor")],
@@ -101,6 +102,7 @@ def test_training_after_the_region():
     assert_as_on_cpu(train(compiled, list(model.parameters()), x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F64, F32])
 def test_a_compiled_optimizer(dtype):
     def stepped(device):
@@ -129,6 +131,7 @@ def test_each_mode_gets_its_own_graph():
             assert_as_on_cpu(compiled(x), x.cpu().to(dtype) * 0.1)
 
 
+@pytest.mark.slow
 def test_other_code_stays_compiled():
     """Also after the same function has been given a hosted tensor."""
     dtypes = []
@@ -181,6 +184,7 @@ def test_symbolic_trace():
     assert_as_on_cpu(actual, data("cpu", 3, dtype=F32).double() * 0.1)
 
 
+@pytest.mark.slow
 def test_the_compiler_is_imported_after_exact_is_selected():
     code = """
         import sys, torch

@@ -54,6 +54,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "after"])
 def test_hosted_tensors_and_disabled(name, is_inside):

@@ -30,6 +30,7 @@ def test_large_values_that_stay_apart_give_no_warning():
             values.to("mps")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("is_default", [False, True])
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def check_every_transform(on_mps, on_cpu):
         assert_as_on_cpu(transform(*on_mps), transform(*on_cpu))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", list(cases("cpu")))
 def test_transforms_give_the_cpu_result(case):
     with mpsshim.float64("exact"):

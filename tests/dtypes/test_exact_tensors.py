@@ -31,6 +31,7 @@ def single(device, *shape):
     return (torch.rand(shape or (3,)) + 1).to(device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_ask_for_float64(way):
     assert_as_on_cpu(WAYS[way])
@@ -94,6 +95,7 @@ MIXES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:To copy construct")
 @pytest.mark.parametrize("mix", MIXES)
 def test_beside_tensors_on_the_device(mix):
@@ -252,6 +254,7 @@ def test_it_outlives_the_patches():
     assert torch.autograd.Variable(torch.Tensor([2])).item() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cpu", "grad", "to", "numpy", "zeros", "_foreach_mine"])
 def test_a_function_of_the_programs_may_have_any_name(name):
     def function(x, others):
@@ -279,6 +282,7 @@ def saved(value, **options):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("source", ["cpu", "mps"])
 @pytest.mark.parametrize("location", [None, "cpu", "mps"])
@@ -294,6 +298,7 @@ def test_checkpoints(zipped, source, location):
     assert not loaded["view"].any() and vars(loaded["base"]) == {}
 
 
+@pytest.mark.slow
 def test_a_whole_model_loads_without_the_shim_or_a_device(tmp_path):
     model = nn.Sequential(nn.Linear(2, 1), nn.LayerNorm(1)).to("mps", F64)
     torch.save(model, tmp_path / "model")
@@ -393,6 +398,7 @@ def test_a_wrong_mode():
         mpsshim.float64(len)
 
 
+@pytest.mark.slow
 def test_the_flag_reaches_child_processes(tmp_path):
     code = """
         import subprocess, sys

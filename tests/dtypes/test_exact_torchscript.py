@@ -46,6 +46,7 @@ def with_gradient(function, x):
     return result, torch.autograd.grad(result.sum(), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["script", "trace"])
 @pytest.mark.parametrize(
     ("function", "dtype"),
@@ -226,6 +227,7 @@ def fixed_by_hand(x: Tensor, count: int) -> Tensor:
     return x.cpu().double() * count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["script", "trace"])
 @pytest.mark.parametrize("function", [float32_only, fixed_by_hand])
 def test_scripts_without_float64_on_mps_are_left_alone(function, how):

@@ -176,6 +176,7 @@ OPTIMIZERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "option"), OPTIMIZERS)
 def test_every_optimizer_with_its_state_saved_half_way(name, option, monkeypatch):
     def program(device):

@@ -9,6 +9,7 @@ import mpsshim
 REMEDY = "MPSSHIM_FLOAT64=exact"
 
 
+@pytest.mark.slow
 def test_a_killed_run_has_been_told_once_and_without_a_warning():
     code = """
         import os, torch
@@ -27,6 +28,7 @@ def test_quiet_silences_it(capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("convert", "origin"),
     [
@@ -46,6 +48,7 @@ def test_one_rule_says_whether_float64_was_asked_for(convert, origin):
     assert REMEDY in mpsshim.report().summary()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "failure",
     [
@@ -77,6 +80,7 @@ def test_the_report_counts_work_and_crossings_by_line():
     assert "between devices or processes (3 times" in mpsshim.report().summary()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("exact")
 @pytest.mark.parametrize(("dtype", "is_idle"), [(torch.float64, True), (torch.float32, False)])
 def test_it_says_when_the_gpu_gave_nothing(dtype, is_idle):

@@ -100,6 +100,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_ask_for_float64(way):
     expected = WAYS[way]("cpu")
@@ -173,6 +174,7 @@ BACK = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", BACK)
 def test_float64_on_the_cpu_is_true(way):
     if TORCH != 14:
@@ -224,6 +226,7 @@ GRAPHS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_a_float64_leaf_gets_a_float64_gradient(graph):
     def gradient(device):
@@ -294,6 +297,7 @@ def test_inside_torchscript():
     same(leaf.grad, f64(2, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_inside_compiled_code(backend):
     mpsshim.enable("narrow_float64")
@@ -379,6 +383,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_warns_once_a_line_or_raises(kind, monkeypatch):
     mpsshim.enable("narrow_float64")
@@ -393,6 +398,7 @@ def test_damage_warns_once_a_line_or_raises(kind, monkeypatch):
         action()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [

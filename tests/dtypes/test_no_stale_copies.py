@@ -71,6 +71,7 @@ def left_on_the_cpu(t):
     return lambda: (mps(0.0) + t).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize(
     ("reader", "device"),
@@ -133,6 +134,7 @@ def test_float64_on_cpu_sees_what_a_script_writes_and_passes_it_on():
     assert program(argument, x) == (1, 2) and argument.item() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patches", [(), ("heal",)])
 @pytest.mark.parametrize("form", ["foreach", pytest.param("fused", marks=fuses_optimizers)])
 def test_an_optimizers_steps_are_seen(form, patches):

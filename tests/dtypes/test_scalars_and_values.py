@@ -27,6 +27,7 @@ WITH_A_SCALAR = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "narrow", "exact"])
 @pytest.mark.parametrize("name", WITH_A_SCALAR)
 def test_a_float64_scalar_forward_and_backward(name, mode):
@@ -55,6 +56,7 @@ def test_a_scalars_gradient_does_not_depend_on_what_ran_before():
         assert scale.grad.item() == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 @pytest.mark.parametrize("name", ["zeros", "ones", "eye", "rand", "arange", "empty"])
 def test_a_size_on_mps_moves_no_result(name, mode):
@@ -64,6 +66,7 @@ def test_a_size_on_mps_moves_no_result(name, mode):
     assert (made.device.type, made.dtype, len(made)) == ("cpu", F64, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 def test_bincount_with_integer_weights(mode):
     with fails_without_patch(TypeError, match="float64"):
@@ -108,6 +111,7 @@ RUINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", RUINS)
 def test_every_route_by_which_a_value_is_ruined_warns(route):
     mpsshim.enable("narrow_float64")

@@ -31,6 +31,7 @@ WITH_A_LIBRARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FIGURES)
 def test_exact_gives_the_figure_of_the_cpu(name, monkeypatch):
     monkeypatch.setenv("MPSSHIM_FLOAT64", "exact")
@@ -39,12 +40,14 @@ def test_exact_gives_the_figure_of_the_cpu(name, monkeypatch):
     assert PLAIN[name]("mps") == FIGURES[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scalar_float64", "vonmises_hangs"])
 def test_no_setting_is_needed(name):
     mpsshim.enable()
     assert PLAIN[name]("mps") == FIGURES[name]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["float64_floor_is_zero", "gradcheck_sin", "noop_cast"])
 def test_with_no_setting_the_remedy_is_named_at_once(name, monkeypatch, capfd):
@@ -60,6 +63,7 @@ def test_with_no_setting_collapsed_dates_give_a_warning():
         PLAIN["julian_dates_collapse"]("mps")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["back_on_cpu_dtype", "fit_to_tight_tolerance"])
 def test_with_no_setting_the_remedy_is_named_by_the_end(name):
     """These only move float64 data, and never name the dtype for `mps`."""

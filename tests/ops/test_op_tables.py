@@ -1,14 +1,17 @@
 """Every name in a table of ops exists: a misspelt one would match nothing, in silence."""
 
+import ast
 import importlib
+import inspect
 import pkgutil
 
 import pytest
 import torch
+from helpers import TORCH
 
 from mpsshim.base import versions
 from mpsshim.checking import answers, patterns
-from mpsshim.dtypes.hosted import placement
+from mpsshim.dtypes.hosted import op_table, placement
 from mpsshim.ops import decompositions, forced, workarounds
 from mpsshim.patches import BUILT_IN, missing_ops
 from mpsshim.patches.cuda import namespace
@@ -103,3 +106,11 @@ def test_each_name_in_the_hosted_tensors_tables_is_a_function_or_an_attribute():
 def test_each_cuda_function_that_is_answered_exists():
     names = expected_here(" ".join([*namespace._ANSWERS, *namespace._AVAILABILITY]).split())
     assert not [name for name in names if not hasattr(torch.cuda, name)]
+
+
+@pytest.mark.skipif(TORCH != 13, reason="other releases lack some of them")
+def test_each_name_in_the_hosted_op_table_stands_for_a_function():
+    tree = ast.parse(inspect.getsource(op_table))
+    calls = (n for n in ast.walk(tree) if getattr(getattr(n, "func", 0), "id", "") == "implements")
+    names = [a.value for call in calls for a in call.args if isinstance(a, ast.Constant)]
+    assert names and [name for name in names if not list(op_table._named(name))] == []

@@ -113,6 +113,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", ["", "cpu"])
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_gets_the_cpus_error_and_no_event(name, strict, monkeypatch):

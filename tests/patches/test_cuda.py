@@ -42,6 +42,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_name_cuda(way):
     with pytest.raises((AssertionError, RuntimeError, TypeError, AttributeError)):
@@ -181,12 +182,14 @@ def test_compiled_code_may_name_cuda():
     same(torch.compile(function, backend="aot_eager")(torch.ones(2)), torch.full((2,), 3.0))
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 def test_it_is_not_needed_without_mps():
     code = "import mpsshim, torch; print(mpsshim.status()['cuda'].state, torch.ones(1).is_cuda)"
     assert run(code, MPSSHIM_CUDA=1, MPSSHIM_SIMULATE=0).stdout.split() == ["not_needed", "False"]
 
 
+@pytest.mark.slow
 @needs("lightning", "transformers")
 def test_frameworks_are_not_fooled():
     code = """
@@ -219,6 +222,7 @@ def pause_in_a_backward_hook(action):
     assert leaf.grad.tolist() == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("in_a_hook", [False, True])
 def test_a_pause_switches_off_each_way_to_name_cuda(way, in_a_hook):

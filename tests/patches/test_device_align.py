@@ -83,6 +83,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_mixed_operands_meet_on_the_accelerator(name):
     expected = CASES[name](lambda t: t)

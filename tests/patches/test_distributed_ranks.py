@@ -440,6 +440,7 @@ def ranks(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks(ranks, name):

@@ -39,6 +39,7 @@ def ramp(*shape):
     return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_each_fault_is_repaired_by_the_cheapest_remedy_which_can_be_made_permanent(
     name, monkeypatch
@@ -62,6 +63,7 @@ def test_each_fault_is_repaired_by_the_cheapest_remedy_which_can_be_made_permane
         same(train("mps", steps), expected, rtol=0, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_it_trains_to_the_cpus_weights_through_all_of_them_at_once():
     with planted(*(fault for fault, _ in FAULTS.values())):
         mpsshim.enable()
@@ -365,6 +367,7 @@ def test_the_variables_hold_for_a_kernel_that_is_registered_later(variable, monk
         assert not x.tanh().any()
 
 
+@pytest.mark.slow
 def test_the_command_and_its_summary(tmp_path):
     code = """
         import torch

@@ -320,6 +320,7 @@ def turn_on():
     return lambda: mpsshim.enable("kernel_bugs", "missing_ops")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMS)
 def test_wrong_without_the_remedy_and_right_with_it(name, turn_on):
     faults, program = FORMS[name]

@@ -9,6 +9,7 @@ from mpsshim_simulator import cases
 from mpsshim_simulator.faults import BUGS
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", cases.FAULT_CASES)
 def test_each_fault_whichever_release_has_it(name, monkeypatch):
@@ -23,6 +24,7 @@ def test_each_fault_whichever_release_has_it(name, monkeypatch):
     assert recorded() or name in ("mm_dtypes", "bmm_dtypes")  # their remedy is to raise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("macos", ["13.2", "14.0", "15.0", "27.0"] if SIMULATED else [None])
 def test_the_defaults_cover_what_each_macos_has(macos):
     code = """

@@ -30,6 +30,7 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_a_huge_convolution_is_tiled(name):
@@ -150,6 +151,7 @@ COMPLEX = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPLEX)
 def test_complex_ops_forward_and_backward(name):
     a = torch.randn(3, 3, dtype=torch.complex64)
@@ -196,6 +198,7 @@ def test_integer_linear_works_by_default():
     assert result.is_mps and result.cpu().equal(F.linear(x, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_embedding_bag_backward_which_adds_int64_offsets(mode):
     def gradient(device):

@@ -101,6 +101,7 @@ def test_an_optimizer_made_before_the_move_still_trains():
     assert layers[0].weight.dtype is torch.float64
 
 
+@pytest.mark.slow
 @needs("lightning")
 def test_lightning():
     import lightning

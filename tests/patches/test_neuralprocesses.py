@@ -29,6 +29,7 @@ def ill_conditioned(rank):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "narrow", "exact"])
 @pytest.mark.parametrize("name", ["loglik", "elbo", "predict"])
 def test_the_patch_alone_gives_the_values_of_the_cpu(name, mode, monkeypatch):
@@ -77,6 +78,7 @@ def test_an_explicit_dtype_is_respected():
         call("loglik", model, "mps", dtype_lik=torch.float64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("rank", [8, 64])
 def test_an_ill_conditioned_covariance_gives_the_loss_and_gradients_of_the_cpu(rank, seed):
@@ -96,6 +98,7 @@ def test_an_ill_conditioned_covariance_gives_the_loss_and_gradients_of_the_cpu(r
         assert abs(loss_and_gradient("mps")[0].item() - expected[0].item()) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "dtype"), [("narrow", None), ("auto", torch.float32)])
 @pytest.mark.parametrize("rank", [8, 64])
 def test_in_float32_an_ill_conditioned_covariance_gives_a_finite_loss(rank, mode, dtype):
@@ -126,6 +129,7 @@ def test_predictions_and_samples_become_arrays():
     assert all(np.isfinite(array).all() for array in arrays)
 
 
+@pytest.mark.slow
 @needs("deepsensor")
 def test_deepsensor_chooses_mps_even_if_imported_first():
     code = """

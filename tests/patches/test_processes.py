@@ -120,6 +120,7 @@ def test_any_views_see_each_others_writes_as_on_the_cpu(cuts):
     assert [t.tolist() for t in got] == [t.tolist() for t in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Tagged, OwnRecipe, Weight])
 def test_subclasses_arrive_as_on_the_cpu(dtype, kind):
     def made(device):
@@ -150,6 +151,7 @@ def test_a_lazy_module_keeps_its_device_and_dtype(dtype):
         assert (t.device.type, t.dtype, t.shape) == ("mps", dtype, (3,))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
 @pytest.mark.parametrize("layout", ["coo", "csr", "nested"])
 def test_hosted_tensors_of_other_layouts(exact, layout):
@@ -197,6 +199,7 @@ def test_cpu_tensors_are_still_shared_and_other_pickles_are_the_same():
     assert [(e.patch, e.bytes) for e in recorded()] == [("processes", 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Queue", "JoinableQueue"])
 def test_put_copies_at_once_in_the_senders_thread(dtype, kind, monkeypatch):
     threads, pack = [], cargo.pack

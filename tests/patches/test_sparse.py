@@ -218,6 +218,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_give_the_cpus_results(name):
     with fails_without_patch():
@@ -252,6 +253,7 @@ def test_sparse_embedding_gradients(kind, optimize):
     assert_as_on_cpu(train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["coo", "csr"])
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 def test_a_sparse_tensor_shares_the_values_that_it_was_made_of(layout, context):
@@ -324,6 +326,7 @@ def test_float64_arrays_as_scipy_has_them(mode):
     assert made.to_dense().tolist() == [0.5, 0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 @pytest.mark.parametrize("layout", ["coo", "csr"])
 def test_float64_values_follow_the_mode(mode, layout):

@@ -41,6 +41,7 @@ def test_narrowed_von_mises_never_accepts_a_sample(few_rounds):
         angles("mps", 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [(), ("narrow_float64",)])
 @pytest.mark.parametrize("concentration", [1e4, 1e-2, 1e-4, 1e-6])
 def test_von_mises_gives_the_samples_of_the_cpu(concentration, others, few_rounds):

@@ -43,6 +43,7 @@ def test_a_wrong_kernel_in_backward():
     assert "MPSSHIM_CPU_OPS=digamma" in event.advice
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 @pytest.mark.parametrize("columns", [3, 30_000])
 @keeps_strides

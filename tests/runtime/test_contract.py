@@ -196,6 +196,7 @@ def after_enabling(patches):
     return changes(), outcomes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("one", "other"), cases(itertools.pairwise(BUILT_IN)))
 def test_neighbours_in_either_order_and_one_undone(one, other):
     assert after_enabling([one, other]) == after_enabling([other, one])
@@ -209,6 +210,7 @@ def test_neighbours_in_either_order_and_one_undone(one, other):
     assert not changes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [None, 0, 1, 2])
 def test_any_order_of_all_gives_the_same_wrappers_and_results(seed):
     order = OF_TORCH[::-1] if seed is None else random.Random(seed).sample(OF_TORCH, len(OF_TORCH))
@@ -217,6 +219,7 @@ def test_any_order_of_all_gives_the_same_wrappers_and_results(seed):
     assert all(outcome[0] in ("mps", "cpu") for outcome, _ in expected[1])  # none raised
 
 
+@pytest.mark.slow
 @each_patch
 def test_enable_means_what_the_variable_means(patch, monkeypatch):
     for other in BUILT_IN:
@@ -238,6 +241,7 @@ def test_enable_means_what_the_variable_means(patch, monkeypatch):
     assert (mpsshim.status()[patch.name], changes(), outcomes()) == after("auto")
 
 
+@pytest.mark.slow
 def test_enable_reaches_names_that_were_imported_while_the_patch_was_off():
     """With the variable set, such a name would have been the patched function from the start."""
     code = """

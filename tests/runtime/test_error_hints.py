@@ -11,6 +11,7 @@ from mpsshim_simulator.faults import REFUSALS
 MIXED = "torch.ones(2) + torch.ones(2, device='mps')"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "settings", "variable"),
     [
@@ -33,6 +34,7 @@ def test_one_line_follows_the_unchanged_traceback(code, settings, variable):
     assert f"MPSSHIM_{variable}=1" in hint and traceback[-1] == plain[-1]
 
 
+@pytest.mark.slow
 @needs("joblib")
 @pytest.mark.installation
 def test_a_worker_that_lacks_the_shim_is_given_it_by_the_hint():
@@ -45,6 +47,7 @@ def test_a_worker_that_lacks_the_shim_is_given_it_by_the_hint():
     assert run(code, MPSSHIM=1).stdout == "[3.0]\n"
 
 
+@pytest.mark.slow
 def test_other_errors_and_caught_ones_get_no_hint():
     code = (
         f"import mpsshim, torch\ntry: {MIXED}\nexcept RuntimeError: pass\nraise ValueError('mine')"
@@ -52,6 +55,7 @@ def test_other_errors_and_caught_ones_get_no_hint():
     assert run(code, status=1).stderr.endswith("ValueError: mine\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order", ["{hook}; import mpsshim, torch", "import mpsshim, torch; {hook}"]
 )

@@ -36,6 +36,7 @@ def narrows():
         return False
 
 
+@pytest.mark.slow
 def test_undo_restores_the_originals_and_twice_is_once():
     mpsshim.enable(*EVERY)  # loading a patch's code may import more of torch
     mpsshim.disable()
@@ -92,6 +93,7 @@ def proxy(original):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreign", [closure, proxy])
 def test_a_thousand_toggles_under_another_librarys_wrapper(foreign):
     def moves():
@@ -115,6 +117,7 @@ def test_a_thousand_toggles_under_another_librarys_wrapper(foreign):
         torch.nn.Module.to = original
 
 
+@pytest.mark.slow
 def test_many_toggles_of_everything():
     for _ in range(50):
         mpsshim.enable()
@@ -123,6 +126,7 @@ def test_many_toggles_of_everything():
     assert not narrows()
 
 
+@pytest.mark.slow
 @needs("nflows")
 def test_reloading_a_library_or_the_shim():
     code = """
@@ -134,6 +138,7 @@ def test_reloading_a_library_or_the_shim():
     assert done.stdout.split() == ["torch.float32", "applied"] and done.stderr.count("summary") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "state", "reason"),
     [
@@ -197,6 +202,7 @@ def third_party(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_patches_from_other_packages(third_party):
     code = """
         import colorsys, json, torch, mpsshim

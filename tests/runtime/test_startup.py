@@ -33,6 +33,7 @@ def test_an_unrelated_pytest_run_has_nothing_to_warn_of(wheel_python, tmp_path):
     assert "1 passed" in done.stdout and "mpsshim:" not in done.stderr
 
 
+@pytest.mark.slow
 def test_after_torch_was_imported():
     code = f"""
         import torch
@@ -45,6 +46,7 @@ def test_after_torch_was_imported():
     assert run(code).stdout.split() == ["torch.float32", "torch.float32", "0.0"]
 
 
+@pytest.mark.slow
 @needs("nflows")
 def test_while_a_library_is_half_imported():
     """nflows imports torch, and so starts the shim, before its own classes exist."""
@@ -69,12 +71,14 @@ def test_start_up_imports_next_to_nothing():
     assert not {"torch", "rich", "numpy"} & set(done.stdout.split()) and done.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 def test_the_simulator_alone_leaves_the_shim_off():
     code = "import sys, torch; print(torch.backends.mps.is_available(), 'mpsshim' in sys.modules)"
     assert run(code).stdout.split() == ["True", "False"]
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 def test_without_mps_nothing_is_applied():
     code = """
@@ -85,6 +89,7 @@ def test_without_mps_nothing_is_applied():
     assert set(done.stdout.split()) == {"builtin_function_or_method", "not_needed", "disabled"}
 
 
+@pytest.mark.slow
 def test_zero_keeps_everything_off():
     code = f"""
         import mpsshim, torch
@@ -96,6 +101,7 @@ def test_zero_keeps_everything_off():
     assert done.stdout == "('disabled', 'MPSSHIM=0')\n" and "mpsshim:" not in done.stderr
 
 
+@pytest.mark.slow
 def test_spawned_children_and_loader_workers(tmp_path):
     code = """
         import multiprocessing, torch

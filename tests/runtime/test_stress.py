@@ -13,6 +13,7 @@ WORK = """
 """
 
 
+@pytest.mark.slow
 @needs("nflows")
 @pytest.mark.simulator  # a Mac can crash when threads share its GPU
 def test_threads_importing_and_training_at_once():
@@ -37,6 +38,7 @@ def test_threads_importing_and_training_at_once():
     assert run(code, MPSSHIM=1).stdout.split() == ["True"] * 4 + ["400"]
 
 
+@pytest.mark.slow
 @pytest.mark.simulator  # Metal does not survive a fork
 def test_forked_workers_report_through_the_parent(tmp_path):
     code = """
@@ -56,11 +58,13 @@ def test_forked_workers_report_through_the_parent(tmp_path):
     assert done.stdout == "3\n" and done.stderr.count("mpsshim:") == 1
 
 
+@pytest.mark.slow
 def test_warnings_as_errors():
     done = run(WORK, "-W", "error", MPSSHIM=1, MPSSHIM_KERNEL_BUGS="on", MPSSHIM_KERNEL_LIMITS="on")
     assert done.stdout == "0.0\n" and "Warning" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closing", ["sys.stderr.close()", "os.close(2)", "sys.stderr = None"])
 def test_closed_stderr(closing):
     done = run(f"\n    import os, sys; {closing}{WORK}", MPSSHIM=1, MPSSHIM_LOG="verbose")
@@ -83,7 +87,7 @@ def test_ctrl_c_during_a_repair(monkeypatch):
     layer = torch.nn.Linear(2, 2).double()
     weights = layer.weight.tolist()
     with monkeypatch.context() as patched:
-        patched.setattr(narrowing, "checked_cast", interrupt)
+        patched.setattr(narrowing, "cast_if_harmless", interrupt)
         patched.setattr(cpu_fallback.operands, "outputs", interrupt)
         for repair in (
             lambda: f64(1).to("mps"),

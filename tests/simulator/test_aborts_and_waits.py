@@ -11,6 +11,7 @@ from mpsshim import simulator
 pytestmark = pytest.mark.simulator
 
 
+@pytest.mark.slow
 def test_an_abort_ends_the_process_and_only_use_creates_the_device():
     code = """
         import os, torch

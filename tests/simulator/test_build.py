@@ -41,6 +41,7 @@ def start_together(**variables):
     return sum("compiling" in done.stderr for done in runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_library_is_rebuilt_once(damage, cached, capsys):
     intact = cached.read_bytes()
@@ -49,6 +50,7 @@ def test_a_damaged_library_is_rebuilt_once(damage, cached, capsys):
     assert capsys.readouterr().err.count("damaged") == 1
 
 
+@pytest.mark.slow
 def test_processes_that_find_a_truncated_library_together_rebuild_it_once(cached):
     cached.write_bytes(DAMAGE["truncated"](cached.read_bytes()))
     assert start_together() == 1

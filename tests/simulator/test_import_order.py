@@ -27,6 +27,7 @@ def outcome(imports, **variables):
     return done.stdout.strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variables", [UNSET, SET], ids=["unset", "set"])
 @pytest.mark.parametrize(
     "imports",
@@ -41,6 +42,7 @@ def test_the_simulator_gives_a_device_and_then_the_shim_patches_it(imports, vari
     assert outcome(code, **variables) == "bare device\npatched device"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports, variables",
     [
@@ -54,6 +56,7 @@ def test_a_shim_that_came_first_patches_the_device(imports, variables):
     assert outcome(imports, **variables) == "patched device"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [
@@ -71,6 +74,7 @@ def test_zero_keeps_the_device_off():
     assert outcome("import mpsshim_simulator", MPSSHIM_SIMULATE=0) == "no device"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "conftest, expected",
     [

@@ -22,6 +22,7 @@ PASS_ON_THE_SIMULATOR = {
 }
 
 
+@pytest.mark.slow
 def test_the_simulator_fails_where_a_mac_does_and_the_shim_repairs_it(request):
     options = ["--exhaustive"] * request.config.getoption("--exhaustive")
     outcomes = json.loads(command(ROOT / "tests/end_to_end/sweeps/mac_record.py", *options).stdout)

@@ -49,6 +49,7 @@ def test_the_copy_to_cpu_float64_goes_wrong_as_in_each_release():
             target.copy_(mps(1.0))
 
 
+@pytest.mark.slow
 def test_the_fallback_variable_is_read_as_torch_loads_and_counts_transfers():
     code = """
         import os, torch
@@ -73,6 +74,7 @@ def test_counts():
     assert used == {"kernels": 1, "transfers": 2, "fallbacks": 0, "waits": 2}
 
 
+@pytest.mark.slow
 def test_a_macos_version_can_be_chosen():
     code = "from torch.backends.mps import is_macos_or_newer as f; print(f(14, 4), f(14, 5))"
     assert run(code, MPSSHIM_SIMULATE_MACOS=" '14.4.1' ").stdout.split() == ["True", "False"]
@@ -125,6 +127,7 @@ ALLOCATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALLOCATIONS)
 def test_memory_is_allocated_exactly_while_a_tensor_lives(name):
     gc.collect()

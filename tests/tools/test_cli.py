@@ -30,6 +30,7 @@ def test_run_dies_of_the_scripts_signal(tmp_path):
     assert cli("run", path, status=None).returncode == -signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_run_flags(tmp_path):
     code = """
         import torch
@@ -80,6 +81,7 @@ def test_help(words):
     assert text.startswith(" ".join(["usage: mpsshim", *words]))
 
 
+@pytest.mark.slow
 def test_list(tmp_path):
     text = cli("list", MPSSHIM_CUDA="yes", MPSSHIM_REPORT="r.json", cwd=tmp_path).stdout
     assert_fits_80_columns(text)
@@ -122,6 +124,7 @@ def test_doctor_shows_each_probe_failing_and_then_passing(request, monkeypatch, 
     assert not SIMULATED or all(assumption["holds"] for assumption in findings["assumptions"])
 
 
+@pytest.mark.slow
 def test_a_native_abort_is_a_finding(tmp_path, monkeypatch):
     script(
         tmp_path / "extra-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: extra\nVersion: 1"

@@ -21,6 +21,7 @@ def test_the_generated_pages_are_current():
         assert path.read_text("utf-8") == page(), "run generate_docs.py"
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 @builds_log_ndtr
 def test_the_readme_shows_what_its_example_prints(tmp_path):
@@ -30,6 +31,7 @@ def test_the_readme_shows_what_its_example_prints(tmp_path):
     assert done.stdout + done.stderr == shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_examples_run(code):
     assert "Warning" not in run(code).stderr

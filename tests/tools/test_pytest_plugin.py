@@ -27,23 +27,27 @@ def suite(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.simulator
 def test_inert_unless_asked(suite):
     output = suite(status=0)
     assert "1 passed, 1 skipped" in output and "mpsshim" not in output
 
 
+@pytest.mark.slow
 def test_without_the_shim_it_lists_the_failing_lines(suite):
     output = suite("--mps-simulate", status=1)
     assert "library.py:2: fails: Cannot convert" in output and "1 failed, 1 passed" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_with_the_shim_it_lists_the_changed_lines(suite, workers):
     output = suite("--mps-simulate", "--mps-shim", "-k", "on_mps", "-n", workers, status=0)
     assert "library.py:2: float64 became float32" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--mps-shim", "--mps-simulate"])
 def test_the_counts_of_workers_add_up(flag, tmp_path):
     tests = """

@@ -19,6 +19,7 @@ def defaults(fresh_start):
     mpsshim.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["sum", "add", "zeros_like", "where", "linalg.vector_norm", "norm"]
 )
@@ -66,6 +67,7 @@ def test_deleting_data_fails_in_torchs_way_once_exact_is_in_use():
         del torch.ones(1).data
 
 
+@pytest.mark.slow
 def test_modules_that_use_the_names_of_torchs_methods():
     class Replay(nn.Linear):
         def __init__(self):
@@ -79,6 +81,7 @@ def test_modules_that_use_the_names_of_torchs_methods():
     assert Replay().double().to("mps").weight.is_mps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "warn",
     [
@@ -106,6 +109,7 @@ def test_warning_filters_match_the_same_modules(warn, module, others, action):
     assert with_shim == is_raised()
 
 
+@pytest.mark.slow
 def test_a_console_still_writes_its_own_tracebacks_and_a_deep_graph_is_freed():
     code = """
         import code, torch
@@ -123,6 +127,7 @@ def test_a_console_still_writes_its_own_tracebacks_and_a_deep_graph_is_freed():
     assert (words[0], words[-1]) == ("written", "freed")
 
 
+@pytest.mark.slow
 def test_an_interactive_python_gets_its_hint_at_once():
     typed = "import torch\ntorch.ones(1).cuda()\nimport os; os._exit(0)\n"
     environment = clean_environment(MPSSHIM=1)
@@ -132,6 +137,7 @@ def test_an_interactive_python_gets_its_hint_at_once():
     assert "MPSSHIM_CUDA=1" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_wrapt_that_is_too_old_leaves_the_shim_off():
     code = "import wrapt; del wrapt.BaseObjectProxy; import torch; print(torch.ones(1).item())"
     done = run(code, MPSSHIM=1)
@@ -149,6 +155,7 @@ def test_changing_the_default_dtype_again_changes_no_wrapper():
     assert (torch.arange(2, device="mps") / 2).tolist() == [0, 0.5] and not mpsshim.report().events
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 def test_cond_in_a_backward_pass(device):

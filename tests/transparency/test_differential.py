@@ -83,6 +83,7 @@ def aliasing(tensors):
     return [(a is b, a.untyped_storage() is b.untyped_storage()) for a, b in pairs]
 
 
+@pytest.mark.slow
 def test_the_cpu_is_unchanged_bit_for_bit():
     outcomes = []
 
@@ -102,6 +103,7 @@ def test_the_cpu_is_unchanged_bit_for_bit():
     assert len(outcomes) >= 100 and not mpsshim.report().events
 
 
+@pytest.mark.slow
 @pytest.mark.simulator  # a Mac rounds float32 otherwise, which shows in float64 results
 @pytest.mark.parametrize("mode", ["auto", "narrow", "exact"])
 @quick

@@ -49,6 +49,7 @@ def case(request):
         return model, x, model(x)
 
 
+@pytest.mark.slow
 @has_torchscript
 def test_torchscript(case):
     model, x, expected = case
@@ -56,12 +57,14 @@ def test_torchscript(case):
     same(torch.jit.trace(model, x)(x), expected)
 
 
+@pytest.mark.slow
 def test_compile_in_one_graph(case):
     model, x, expected = case
     torch.compiler.reset()
     same(torch.compile(model, backend="aot_eager", fullgraph=True)(x), expected)
 
 
+@pytest.mark.slow
 def test_our_frames_are_never_compiled():
     graphs = []
 
@@ -76,11 +79,13 @@ def test_our_frames_are_never_compiled():
     assert compiled(torch.ones(2)).dtype is torch.float64 and len(graphs) == 1
 
 
+@pytest.mark.slow
 def test_export(case):
     model, x, expected = case
     same(torch.export.export(model, (x,)).module()(x), expected)
 
 
+@pytest.mark.slow
 def test_fx(case):
     model, x, expected = case
     traced = torch.fx.symbolic_trace(model)
@@ -88,6 +93,7 @@ def test_fx(case):
     same(pickle.loads(pickle.dumps(traced))(x), expected)
 
 
+@pytest.mark.slow
 def test_functional_transforms(case):
     _, x, _ = case
 
@@ -98,6 +104,7 @@ def test_functional_transforms(case):
     same(torch.func.jvp(function, (x,), (x,))[1], 2 * x.square().sum())
 
 
+@pytest.mark.slow
 def test_meta_device_and_lazy_modules():
     with torch.device("meta"):
         assert torch.zeros(2, dtype=torch.float64).is_meta and nn.Linear(2, 2).weight.is_meta
@@ -105,6 +112,7 @@ def test_meta_device_and_lazy_modules():
     assert lazy(f64(1, 2, 3)).dtype is torch.float64
 
 
+@pytest.mark.slow
 def test_tensor_subclasses_see_the_same_calls():
     seen = []
 
@@ -122,6 +130,7 @@ def test_tensor_subclasses_see_the_same_calls():
     assert type(results[0].to("mps")) is Logging
 
 
+@pytest.mark.slow
 def test_names_docstrings_and_signatures():
     def describe():
         functions = (torch.zeros, torch.Tensor.to, nn.Module.to, Model().to, torch.ones(1).sum)
@@ -135,6 +144,7 @@ def test_names_docstrings_and_signatures():
     assert describe() == patched
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "clone",
     [
@@ -156,6 +166,7 @@ def test_pickling_and_copying(clone, case):
 FUNCTIONS = "torch.add, torch.norm, torch.special.xlogy, torch.jit.load, F.softmax, nn.Module.to"
 
 
+@pytest.mark.slow
 def test_wrapped_functions_are_saved_as_the_same_bytes():
     yaml = pytest.importorskip("yaml")
 
@@ -168,6 +179,7 @@ def test_wrapped_functions_are_saved_as_the_same_bytes():
     assert saved() == patched
 
 
+@pytest.mark.slow
 def test_a_function_that_warns_can_be_sent_to_a_worker():
     def task():
         return warnings
@@ -175,6 +187,7 @@ def test_a_function_that_warns_can_be_sent_to_a_worker():
     assert pickle.loads(cloudpickle.dumps(task))() is warnings
 
 
+@pytest.mark.slow
 def test_warnings_point_at_the_caller():
     def lines():
         with warnings.catch_warnings(record=True) as caught:
@@ -190,6 +203,7 @@ def test_warnings_point_at_the_caller():
     assert patched == lines() and len(patched) == 3
 
 
+@pytest.mark.slow
 def test_the_cpu_keeps_float64_and_nothing_is_recorded():
     x = torch.tensor([0.1], dtype=torch.float64).to("cpu").double()
     assert torch.full((1,), 0.1, dtype=torch.float64).equal(x) and x.sum().item() == 0.1

@@ -62,6 +62,8 @@ class _Missing:
         self._path = path
 
     def __getattr__(self, name: str) -> "_Missing":
+        if name == "__wrapped__":
+            raise AttributeError(name)
         return self
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
