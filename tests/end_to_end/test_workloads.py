@@ -56,6 +56,8 @@ WORKLOADS = {
     "torchdiffeq": ("torchdiffeq", FLOAT64, "narrow_float64", {"last": 1e-4, "matrix_error": 1e-3}),
 }
 OTHER_MODE = {"nflows": "exact", "deepsensor": "narrow"}
+# These stay within their tolerances with the simulator's own rounding and random numbers.
+NOISY = ("cell2location", "gpytorch", "gradscaler_vae", "lightning", "neuralprocesses", "nflows")
 LONG = (
     "cell2location",
     "deepsensor",
@@ -151,6 +153,7 @@ def test_checking_raises_no_false_alarm(train, name, patch, tmp_path, request):
         skip_unless_exhaustive(request)
     path = tmp_path / "report.json"
     variables = {f"MPSSHIM_{patch.upper()}": 1, "MPSSHIM_VERIFY_DIR": tmp_path}
+    variables["MPSSHIM_SIMULATE_NOISE"] = int(name in NOISY)
     assert_like_the_cpu(train, name, MPSSHIM=1, MPSSHIM_REPORT=path, **variables)
     assert [e for e in json.loads(path.read_text())["events"] if e["kind"] == "finding"] == []
 

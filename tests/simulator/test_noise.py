@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import run
+from helpers import TORCH, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpsshim import simulator
@@ -119,7 +119,10 @@ def test_ranges_and_symmetries_are_kept(dtype):
         lambda device: torch.randn(64, device=device),
         lambda device: torch.randperm(64, device=device),
         lambda device: F.dropout(torch.ones(64, device=device)),
-        lambda device: torch.native_dropout(torch.ones(64, device=device), 0.5, True)[0],
+        pytest.param(
+            lambda device: torch.native_dropout(torch.ones(64, device=device), 0.5, True)[0],
+            marks=pytest.mark.skipif(TORCH < 9, reason="MPS has no such kernel"),
+        ),
         lambda device: torch.rand(
             64, device=device, generator=torch.Generator(device).manual_seed(3)
         ),
