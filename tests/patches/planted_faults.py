@@ -36,6 +36,23 @@ def scaled(factor, when=lambda *args: True, output=0):
     return kernel
 
 
+def scaled_update(factor):
+    """A fault in what an in-place op adds to its target, or to each of a list of them."""
+
+    def kernel(native, target, *args, **kwargs):
+        before = [t.clone() for t in operands.tensors(target)]
+        result = native(target, *args, **kwargs)
+        for t, old in zip(operands.tensors(target), before, strict=True):
+            t.copy_(old + (t - old) * factor)
+        return result
+
+    return kernel
+
+
+def in_backward(*args):
+    return torch._C._current_graph_task_id() != -1
+
+
 def skips_strided_target(native, target, *args, **kwargs):
     return native(target, *args, **kwargs) if target.is_contiguous() else target
 

@@ -2,18 +2,32 @@ import functools
 import re
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import command, counting, has_torchscript, keeps_strides, mps, recorded, same, script
+from helpers import (
+    command,
+    counting,
+    fuses_optimizers,
+    has_torchscript,
+    keeps_strides,
+    mps,
+    recorded,
+    run,
+    same,
+    script,
+)
 from planted_faults import (
     FAULTS,
     ignores_offset,
     ignores_strides,
+    in_backward,
     planted,
     rounds_otherwise,
     scaled,
+    scaled_update,
     skips_strided_target,
     train,
     writes_and_refuses,
@@ -83,6 +97,116 @@ def test_rounding_is_no_fault():
         cancelling = torch.cat([ramp(500), -ramp(500)]).to("mps")
         assert 0 < abs(cancelling.sum(0).item()) < 1e-3
     assert recorded() == []
+
+
+SLIGHT = {
+    **dict.fromkeys(
+        [
+            "mm",
+            "tanh",
+            "gelu",
+            "sigmoid",
+            "convolution",
+            "native_layer_norm",
+            "native_batch_norm",
+            "_log_softmax",
+            "sqrt",
+            "gelu_backward",
+            "sigmoid_backward",
+            "native_layer_norm_backward",
+            "native_batch_norm_backward",
+            "_log_softmax_backward_data",
+            "nll_loss_backward",
+        ],
+        scaled(1.001),
+    ),
+    **dict.fromkeys(["addcdiv_", "addcmul_", "lerp_.Scalar"], scaled_update(1.001)),
+}
+
+
+def assert_repaired_on_the_cpu(op):
+    (finding,) = findings()
+    assert finding.what.startswith(f"aten::{op} disagreed") and finding.message == "repaired"
+    assert finding.advice.startswith(f"set MPSSHIM_CPU_OPS={op} to")
+    return Path(re.search(r"\(reproduction: (.*)\)$", finding.advice)[1])
+
+
+@pytest.mark.parametrize("name", SLIGHT)
+def test_a_fault_of_a_thousandth_is_told_from_the_devices_own_rounding(name):
+    with simulator.noise(), planted((name, SLIGHT[name])):
+        mpsshim.enable("heal")
+        same(train("mps", 2), on_cpu(2), rtol=0, atol=2e-6)
+        mpsshim.disable()
+        path = assert_repaired_on_the_cpu(name.partition(".")[0])
+        with pytest.raises(AssertionError, match="not close"):
+            exec(path.read_text(), {"__file__": str(path)})
+    with simulator.noise():
+        exec(path.read_text(), {"__file__": str(path)})
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer", "options"),
+    [
+        ("add_.Tensor", torch.optim.SGD, {}),
+        ("addcdiv_", torch.optim.Adam, {}),
+        pytest.param("_fused_adam_", torch.optim.Adam, {"fused": True}, marks=fuses_optimizers),
+    ],
+)
+def test_a_slight_fault_in_an_update_that_is_far_smaller_than_the_weights(name, optimizer, options):
+    weight = (ramp(4, 4) + 3).to("mps").requires_grad_()
+    weight.grad = ramp(4, 4).to("mps")
+    with planted((name, scaled_update(1.001))):
+        mpsshim.enable("heal")
+        optimizer([weight], lr=1e-6, **options).step()
+    assert_repaired_on_the_cpu(name.partition(".")[0])
+
+
+def test_a_slight_fault_in_backward_of_an_op_that_forward_has_often_called():
+    def gradient(x):
+        y = x.requires_grad_()
+        for _ in range(5):
+            y = y * x
+        return torch.autograd.grad(y, x, x.detach())
+
+    with planted(("mul.Tensor", scaled(1.001, in_backward))):
+        mpsshim.enable("heal")
+        same(gradient(ramp(4, 4).to("mps")), gradient(ramp(4, 4)))
+    assert_repaired_on_the_cpu("mul")
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_simulators_noise_is_no_fault(seed):
+    with simulator.noise(seed):
+        mpsshim.enable("heal")
+        train("mps", 4)
+    assert recorded() == [] and mpsshim.report().to_dict()["checked"]["calls"] > 100
+
+
+def test_it_says_how_many_calls_of_how_many_kinds_it_checked():
+    x = ramp(4).to("mps")
+    mpsshim.enable("heal")
+    for _ in range(10):
+        x.exp(), x.sin(), torch.rand_like(x)
+    report, words = mpsshim.report(), "heal compared 6 calls of 2 kinds with the CPU, and found"
+    assert report.to_dict()["checked"] == {"calls": 6, "kinds": 2} and report.events == []
+    for text in (report.summary(), repr(report), report._repr_html_()):
+        assert f"{words} no fault" in text
+    with planted(("cos", scaled(2))):
+        x.cos()
+    assert "7 calls of 3 kinds with the CPU, and found 1 fault" in mpsshim.report().summary()
+
+
+@pytest.mark.slow
+def test_a_clean_run_has_a_summary_with_the_checks_of_its_children():
+    code = """
+        import subprocess, sys
+        work = "import torch; torch.ones(2, device='mps').exp()"
+        exec(work)
+        subprocess.run([sys.executable, "-c", work], check=True)
+    """
+    said = run(code, MPSSHIM=1, MPSSHIM_HEAL=1).stderr
+    assert said.count("mpsshim:") == 1 and "Can I trust the numbers? Yes" in said
+    assert "[checked] heal compared 4 calls of 4 kinds with the CPU, and found no fault" in said
 
 
 @keeps_strides

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, builds_log_ndtr, clean_environment, command, f64, mps, run, script
+from helpers import ROOT, builds_log_ndtr, clean_environment, command, f64, mps, needs, run, script
 
 import mpsshim
 from mpsshim.recording import events, messages
@@ -102,6 +102,40 @@ def test_the_remedy_allows_for_the_users_own_choice(mode, words, monkeypatch):
     f64(1).to("mps")
     monkeypatch.setenv("MPSSHIM_FLOAT64", mode)
     assert words in answers()[1]
+
+
+def test_narrowing_leads_to_compare_unless_damage_has_settled_the_matter():
+    mpsshim.enable()
+    f64(1).to("mps")
+    assert re.search(
+        r"Run `mpsshim compare \S+` .* it does, set MPSSHIM_FLOAT64=exact", answers()[1]
+    )
+    with pytest.warns(mpsshim.PrecisionWarning):
+        f64(1e300).to("mps")
+    assert "compare" not in answers()[1] and answers()[1].count("keep float64") == 1
+
+
+@pytest.mark.slow
+def test_the_advice_to_compare_names_the_users_script(tmp_path):
+    code = "import mpsshim, torch; torch.ones(1, dtype=torch.float64).to('mps')"
+    script(tmp_path / "my fit.py", code)
+    assert "`mpsshim compare 'my fit.py'`" in command("my fit.py", cwd=tmp_path).stderr
+
+
+@pytest.mark.slow
+@needs("IPython")
+def test_under_ipython_checks_get_one_line_and_the_advice_is_the_function():
+    code = """
+        import IPython
+        shell = IPython.InteractiveShell.instance()
+        shell.run_cell("import mpsshim, torch")
+        for cell in ("x = torch.ones(2, device='mps')", "y = 1", "y = x.exp()", "y = x.double()"):
+            shell.run_cell(cell, store_history=True)
+    """
+    first, second, _notice, third = run(code, MPSSHIM_HEAL=1).stderr.split("mpsshim: ")[1:]
+    assert first.startswith("[checked] so far, heal compared 1 call of 1 kind with the CPU")
+    assert second.startswith("[checked] so far, heal compared 2 calls of 2 kinds with the CPU")
+    assert "`mpsshim.compare(function)`" in third and "%env MPSSHIM_FLOAT64=exact" in third
 
 
 def test_a_module_on_the_wrong_device_is_named_under_what_to_do():

@@ -32,7 +32,10 @@ _PLAIN_TYPES = frozenset(_PLAIN)
 
 
 class Pattern:
-    """The calls of one op whose dtypes, layouts, offsets, sizes and options are of the same classes."""
+    """The calls of one op whose dtypes, layouts, offsets, sizes and options are of the same classes.
+
+    Those of a backward pass are apart, so that the forward pass does not use up their checks.
+    """
 
     __slots__ = ("_calls", "_due", "_is_new", "checks", "remedy")
 
@@ -75,7 +78,7 @@ class Patterns:
 
     def of(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Pattern | None:
         """The call's pattern; None if it cannot be checked, or has nothing to do with MPS."""
-        parts: list[object] = [id(op)]
+        parts: list[object] = [id(op), internals.is_in_backward()]
         with internals.without_torch_function():
             try:
                 _describe(args, parts)
@@ -104,7 +107,8 @@ class Patterns:
         layouts = {kwargs.get("layout") or torch.strided, *(t.layout for t in found)}
         if not (on_mps and can_rerun(op) and layouts == {torch.strided}):
             return None
-        key = (id(op), *map(_class_of, args), *kwargs, *map(_class_of, kwargs.values()))
+        classes = (*map(_class_of, args), *kwargs, *map(_class_of, kwargs.values()))
+        key = (id(op), internals.is_in_backward(), *classes)
         return self._by_class.setdefault(key, Pattern())
 
 

@@ -1,7 +1,10 @@
 """The kinds of message that the summary has. Each name has a paragraph in the manual."""
 
 import enum
+import os
 import re
+import shlex
+import sys
 from typing import NamedTuple
 
 from mpsshim.base import settings, shell
@@ -12,6 +15,7 @@ class Weight(enum.Enum):
     RESULT = enum.auto()  # it bears on the numbers, so each entry has a line
     ADVICE = enum.auto()  # the numbers are right, and the user has something to mend
     PLACE = enum.auto()  # it says where the work ran
+    EVIDENCE = enum.auto()  # it says what was checked
     HARMLESS = enum.auto()  # folded into one line
 
 
@@ -23,6 +27,7 @@ class Message(NamedTuple):
 
 
 KEEP_FLOAT64 = f"{settings.EXACT_REMEDY}, and run again; if the result changes, use the new one"
+FLOAT64_IF_IT_MATTERS = settings.EXACT_REMEDY  # the summary puts `how_to_compare()` before it
 _ASK_FOR_MPS = (
     'pass accelerator="mps" (scvi-tools, cell2location, Lightning) or device="mps", or move the '
     'model and the data with .to("mps")'
@@ -67,7 +72,7 @@ ALL = (
         "float32",
         Weight.RESULT,
         "Check them first. The GPU has no float64, so some values kept 7 digits instead of 16",
-        KEEP_FLOAT64,
+        FLOAT64_IF_IT_MATTERS,
     ),
     Message(
         "float32-model",
@@ -75,6 +80,7 @@ ALL = (
         "Check them first. float64 data met a float32 model, and kept 7 digits instead of 16",
     ),
     Message("repaired", Weight.RESULT, "Yes. The GPU had a fault, and mpsshim repaired it in time"),
+    Message("checked", Weight.EVIDENCE),
     Message("wrong-device", Weight.ADVICE),
     Message("gpu-unused", Weight.PLACE, remedy=CHOOSE_DEVICE),
     Message(
@@ -107,6 +113,16 @@ def of(event: Event) -> Message | None:
 def name_of(event: Event) -> str:
     message = of(event)
     return message.name if message else ""
+
+
+def how_to_compare() -> str:
+    """What the reader runs to compare this program with the CPU."""
+    if shell.current():
+        return "`mpsshim.compare(function)` on a function that does your analysis"
+    started = sys.argv[0] if sys.argv else ""
+    is_module = getattr(sys.modules.get("__main__"), "__spec__", None) is not None
+    is_script = started.endswith(".py") and not is_module and os.path.isfile(started)
+    return f"`mpsshim compare {shlex.quote(started) if is_script else 'train.py'}`"
 
 
 def how_to_set(advice: str) -> str:

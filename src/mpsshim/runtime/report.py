@@ -6,7 +6,7 @@ from typing import Any
 
 from mpsshim.base import tables, versions
 from mpsshim.base.release import __version__
-from mpsshim.recording import child_processes, events, float64_work, formatting, op_settings
+from mpsshim.recording import checks, child_processes, events, float64_work, formatting, op_settings
 from mpsshim.recording.events import Event
 from mpsshim.runtime import discovery, manager, need, summary
 
@@ -47,6 +47,7 @@ class Report:
             "patches": {
                 n: {"state": str(s.state), "reason": s.reason} for n, s in manager.status().items()
             },
+            "checked": checks.totals(self.entries)._asdict(),
             "events": [_as_json(event) for event in self.events],
         }
 
@@ -55,10 +56,12 @@ class Report:
         return summary.text(self.entries)
 
     def __repr__(self) -> str:
-        return tables.as_text(formatting.HEADER, self._rows()) if self.events else _NOTHING
+        table = tables.as_text(formatting.HEADER, self._rows()) if self.events else _NOTHING
+        return f"{table}\n{checked}." if (checked := checks.describe(self.entries)) else table
 
     def _repr_html_(self) -> str:
-        return tables.as_html(formatting.HEADER, self._rows() or [["", _NOTHING]])
+        table = tables.as_html(formatting.HEADER, self._rows() or [["", _NOTHING]])
+        return f"{table}<p>{checked}.</p>" if (checked := checks.describe(self.entries)) else table
 
     def _rows(self) -> tables.Rows:
         return [formatting.cells(event) for event in self.events]

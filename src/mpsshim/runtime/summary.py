@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from mpsshim.base import settings, shell, versions
 from mpsshim.patching import facts
-from mpsshim.recording import float64_work, formatting, gpu_use, messages
+from mpsshim.recording import checks, float64_work, formatting, gpu_use, messages
 from mpsshim.recording.events import Event
 from mpsshim.recording.messages import Message, Weight
 
@@ -23,12 +23,18 @@ def if_worth_saying(
 ) -> str | None:
     """The summary if the shim has changed something, or one line if the GPU was passed by.
 
+    Checks that found nothing get the summary too, or in a notebook one line if they met a new kind.
+
     Until the run `is_over`, only training on the CPU shows that the GPU was passed by.
     """
     if any(event.kind != "note" for event in found):
         return text(found, earlier)
     trained_on_cpu = by_name and gpu_use.trained_on_cpu_alone(found)
     has_warning = any(message.weight is Weight.RESULT for message in _grouped(found))
+    if checks.totals(found).kinds:
+        if earlier is None or trained_on_cpu or has_warning:
+            return text(found, earlier)
+        return f"mpsshim: [checked] so far, {checks.describe(found + earlier)}."
     if not (trained_on_cpu or has_warning or (by_name and is_over)):
         return None
     was_used = _was_used(found + (earlier or []))
@@ -41,18 +47,21 @@ def if_worth_saying(
 def text(found: list[Event], earlier: list[Event] | None = None) -> str:
     """The summary of a run or, given the `earlier` entries of a notebook, of one cell."""
     scope = "this run" if earlier is None else "this cell"
+    so_far = "" if earlier is None else "so far, "
     earlier = earlier or []
     groups = _grouped(found)
     places = _grouped(found + _with(earlier, Weight.HARMLESS))  # these are new only once
     was_used = _was_used(found + earlier)
     is_passed_by = was_used is False and not _has_hosted_work(places) and versions.mps_available()
     harmless = [f"Harmless: {folded}."] if (folded := _harmless(groups)) else []
-    listed, left_out = _listed(groups, room=MOST_LINES - 4 - len(harmless))
+    checked = [f"  [checked] {so_far}{did}"] if (did := checks.describe(found + earlier)) else []
+    listed, left_out = _listed(groups, room=MOST_LINES - 4 - len(harmless) - len(checked))
     device = ", on a simulated GPU" if versions.is_simulated() else ""
     lines = [
         f"Can I trust the numbers? {_verdict(groups, earlier, _with(listed, Weight.RESULT))}",
         *map(_entry, _with(listed, Weight.RESULT)),
         *_the_rest(left_out),
+        *checked,
         f"What should I do? {_to_do(groups, listed, earlier, is_passed_by)}",
         *map(_entry, _with(listed, Weight.ADVICE)),
         f"Did it run on the GPU? {_where(places, was_used)}.",
@@ -65,6 +74,8 @@ def text(found: list[Event], earlier: list[Event] | None = None) -> str:
 def _was_used(found: list[Event]) -> bool | None:
     """Whether the run had anything on the GPU; None if that is not known. It asks no device."""
     if facts.TENSOR_IS_ON_GPU.holds or any(map(gpu_use.shows_use, found)):
+        return True
+    if checks.totals(found).calls:
         return True
     return False if gpu_use.always_watched or not versions.mps_available() else None
 
@@ -127,8 +138,9 @@ def _verdict(groups: Groups, earlier: list[Event], listed: list[Event]) -> str:
 
 def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_by: bool) -> str:
     """The remedies, each once: those of the listed entries, and one for each other message."""
+    needs_float64 = any(message.remedy is messages.KEEP_FLOAT64 for message in groups)
     remedies = [
-        _remedy(message, event)
+        _remedy(message, event, needs_float64)
         for message, members in groups.items()
         for event in members
         if message.weight is not Weight.HARMLESS and (event is members[0] or event in listed)
@@ -145,16 +157,24 @@ def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_
     return " ".join(sentences)
 
 
-def _remedy(message: Message, event: Event) -> str:
-    """What to do about an event; never what is set already, or what the user has overruled."""
+def _remedy(message: Message, event: Event, needs_float64: bool) -> str:
+    """What to do about an event; never what is set already, or what the user has overruled.
+
+    Where damage has shown that the run `needs_float64`, there is nothing left to find out.
+    """
     advice, _ = formatting.split_advice(event)
-    if message.remedy is not messages.KEEP_FLOAT64:
+    if message.remedy not in (messages.KEEP_FLOAT64, messages.FLOAT64_IF_IT_MATTERS):
         return message.remedy or advice
     if event.kind == "note" and advice:
         return advice
+    if needs_float64:
+        first, remedy = "", messages.KEEP_FLOAT64
+    else:
+        first = f"run {messages.how_to_compare()} to see whether the result changes; if it does, "
+        remedy = message.remedy
     return {
-        "auto": message.remedy,
-        "narrow": f"in place of your choice of narrow, {message.remedy}",
+        "auto": first + remedy,
+        "narrow": f"{first}in place of your choice of narrow, {remedy}",
         "exact": "run these lines again if they ran before you chose exact; otherwise take out "
         'the mpsshim.float64("narrow") around them',
     }[settings.float64_mode()]

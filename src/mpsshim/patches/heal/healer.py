@@ -1,6 +1,5 @@
 """Give each call its pattern's remedy, and find that remedy on the calls that are checked."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,13 @@ from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.mode import Proceed, hidden
 from mpsshim.checking.patterns import Pattern, Patterns
 from mpsshim.ops import forced
-from mpsshim.patches.heal import remedies, trial
+from mpsshim.patches.heal import probes, remedies, trial
 from mpsshim.patches.heal.remedies import PATCH, Remedy
 from mpsshim.patches.heal.trial import Fault, Question
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
-from mpsshim.recording import events, op_settings
+from mpsshim.recording import checks, events, op_settings
 from mpsshim.recording.formatting import place
 
 
@@ -51,13 +50,15 @@ class Healer:
             if not can_hold((args, kwargs)):
                 question = None
             elif question := _ask_cpu(Case.of(op, args, kwargs), pattern):
-                probe = None if pattern.checks else _probe_for(question)
+                on_scratch = [] if pattern.checks else probes.for_question(question)
                 ladder = remedies.to_try(current, args, kwargs)
         if question is None:
             return current.call(op, args, kwargs)
+        if question.expected is not None:
+            checks.count(pattern)
         first: Fault | None = None
         for remedy in ladder:
-            fault = probe and trial.on_scratch(probe, remedy)
+            fault = next(filter(None, (trial.on_scratch(p, remedy) for p in on_scratch)), None)
             if fault is None:
                 result, fault = trial.for_real(question, remedy, args, kwargs)
                 if fault is None:
@@ -118,21 +119,6 @@ def _ask_cpu(case: Case, pattern: Pattern) -> Question | None:
     except Exception:
         pass  # the program's own mistake, which the device is about to report
     return None
-
-
-def _probe_for(question: Question) -> Question | None:
-    """What to try on scratch memory first. A random op is not, since that would use up numbers."""
-    if question.expected is None:
-        return None
-    for answer in (question.expected, []):  # wide values first, unless they leave the op's domain
-        varied = question.case.varied(answer)
-        if varied is question.case:
-            break
-        with contextlib.suppress(Exception):
-            expected = rerun.on_cpu(varied)
-            if not answer or not any(t.isnan().any() for t in expected):
-                return Question(varied, expected)
-    return question
 
 
 def _writes_what_it_reads(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
