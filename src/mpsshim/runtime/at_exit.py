@@ -72,7 +72,7 @@ def _finish() -> None:
         if text and has_parent:
             events.record("mpsshim", "note", child_processes.PRINTED_SUMMARY)
         if not has_parent:
-            _write(member, events.snapshot())
+            _write(member, events.snapshot() + events.notes())
     if not (has_parent or member.run.report) and settings.path("MPSSHIM_REPORT"):
         _write_where_asked_later(own)
     if text:
@@ -92,10 +92,10 @@ def _write_where_asked_later(own: Report) -> None:
     """Join the writers of a report that the program itself named in `MPSSHIM_REPORT`, and write."""
     member = Member(child_processes.new_run())
     member.arrive()
-    for event in own.events:
+    for event in own.entries:
         member.save(event)
     with member.leaving():
-        _write(member, [dataclasses.replace(event) for event in own.events])
+        _write(member, [dataclasses.replace(event) for event in own.entries])
 
 
 def _write(member: Member, own: list[events.Event]) -> None:
