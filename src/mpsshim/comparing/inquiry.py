@@ -51,7 +51,7 @@ class _Inquiry:
             again = self._runner(Request(False, self._steps))
             if unsteady := unsteadiness(self._reference, again, gpu):
                 return unknown(wording.cpu_runs_disagree(unsteady))
-        found = self._confirmed(gpu)
+        found = self._confirmed(gpu, found)
         result = dataclasses.replace(result, found=found, was_stopped=gpu.was_stopped)
         result.was_narrowed = any(event.kind == "narrowed" for event in gpu.events)
         result.kept_float64 = any(
@@ -69,9 +69,8 @@ class _Inquiry:
             return unknown(reason, self._noisy[0].error)
         return dataclasses.replace(result, verdict="agree")
 
-    def _confirmed(self, run: Run) -> Judgement:
-        """Judge a run. A difference stands only if no other noisy reference accounts for it."""
-        found = judge(self._reference, run, self._noisy)
+    def _confirmed(self, run: Run, found: Judgement) -> Judgement:
+        """A difference stands only if no other noisy reference accounts for it."""
         for noise in _NOISES[len(self._noisy) :]:
             if (difference := found.difference) is None:
                 break
@@ -86,7 +85,7 @@ class _Inquiry:
     def _agrees(self, variables: dict[str, str], tried: list[str]) -> Run | None:
         tried.append(wording.as_settings(variables))
         run = self._runner(Request(True, self._steps, variables=variables))
-        found = self._confirmed(run)
+        found = self._confirmed(run, judge(self._reference, run, self._noisy))
         return None if run.error or found.difference or _why_not_agreed(found) else run
 
     def _cure(self, result: Comparison) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from mpsshim.comparing.records import OF_PARAMETERS, Key, Kind, Observation, Run
 
 MARGIN = 20  # how far outside its band a quantity must be
 FLOOR = 3e-5  # a smaller relative distance is never a difference
-HIDDEN = 0.1  # in a band this wide, nothing can be seen
+HIDDEN = 1 / MARGIN  # in a band this wide, nothing can be seen
+_NO_DIGIT = 0.1  # a distance that is no agreement, even inside the margin
 _NEGLIGIBLE = 1e-3  # a gradient that is this small beside the whole is measured against that
 _MOST_POINTS = 400
 
@@ -104,7 +105,8 @@ def _judge_step(found: Judgement, step: Step, own: Step, bands: dict[object, flo
     found.trained_on_gpu |= (
         any(s.on_gpu for k, s in own.seen.items() if k[0] != "download") and own.is_training
     )
-    if found.hidden_from is None and whole_band > HIDDEN:
+    is_lost = whole is not None and _NO_DIGIT < whole <= MARGIN * whole_band
+    if found.hidden_from is None and (whole_band > HIDDEN or is_lost):
         found.hidden_from = step.number
     found.widest_band = max(found.widest_band, whole_band)
     offenders, visible = [], []
@@ -118,7 +120,7 @@ def _judge_step(found: Judgement, step: Step, own: Step, bands: dict[object, flo
         if distance > max(MARGIN * band, FLOOR):
             number = step.number if step.is_training else None
             offenders.append(Difference(number, kind, seen.name, seen.site, distance, band, 0))
-        if band <= HIDDEN and seen.sketch.has_numbers:
+        if band <= HIDDEN and distance <= _NO_DIGIT and seen.sketch.has_numbers:
             visible.append(Point(step.number, distance, band))
         elif kind == "result":
             found.hidden[seen.name] = None

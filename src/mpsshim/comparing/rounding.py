@@ -1,5 +1,6 @@
 """Move a CPU run's results in their last bits, as a device that sums in another order would."""
 
+import math
 import random
 from typing import Any
 
@@ -41,6 +42,7 @@ class Rounding:
         generator = torch.Generator(CPU).manual_seed(noise.seed)
         units = torch.rand(2 * _POOL, generator=generator, dtype=torch.float32, device=CPU) * 2 - 1
         self._units, self._size = units, noise.size
+        self._one = units.new_ones(())
         self._offsets = random.Random(noise.seed)
 
     def install(self, edits: Edits) -> None:
@@ -72,9 +74,9 @@ class Rounding:
             units = units.repeat(count // _POOL + 1)[:count]
         units = units.view(t.shape)
         if t.itemsize == 2:  # sums are taken in float32, so only the final rounding can differ
-            size = torch.finfo(t.dtype).eps * (1 if self._size > 0 else -1)
+            size, moves = math.copysign(torch.finfo(t.dtype).eps, self._size), self._one
         else:  # whole numbers, such as counts, are exact on any device
-            size, units = _SINGLE.eps * self._size, units * t.frac().abs_().ceil_().nan_to_num_(0)
+            size, moves = _SINGLE.eps * self._size, t.frac().sign_()
         if is_bounded:
-            units = units.clamp(max=0) if size > 0 else units.clamp(min=0)
-        t.mul_(units.mul(size).add_(1))
+            units, moves = units.clamp(max=0) if size > 0 else units.clamp(min=0), moves.abs()
+        t.mul_(self._one.addcmul(moves, units, value=size))

@@ -1,7 +1,7 @@
-"""A sketch: sixteen numbers that stand for an array of any size when distances are measured.
+"""A sketch: a few numbers that stand for an array of any size when distances are measured.
 
-Each element is added, with a random sign, to a random one of the sixteen. So the distance between
-two sketches is that between their arrays, to within about 20%, and a wrong order shows too.
+The array is laid out in rows, and these are summed with random weights. So the distance between two
+sketches is that between their arrays, to within about 20%, and a wrong order shows too.
 """
 
 import math
@@ -11,12 +11,12 @@ import numpy as np
 
 Array = np.ndarray[Any, np.dtype[np.float64]]
 
-SIZE = 16
-_CHUNK = 2**16
-# An element's slot gives its place and its sign. Arrays of up to SIZE elements are kept exactly.
-_SLOTS = np.concatenate(
-    [np.arange(SIZE), np.random.default_rng(0).integers(2 * SIZE, size=2 * _CHUNK)]
+_WIDTH, _SUMS, _ROWS = 17, 3, 2**13  # a prime width spreads a tensor's columns over all the sums
+_WEIGHTS = np.random.default_rng(0).choice(
+    [-1.3, -1.1, -0.9, -0.6, 0.6, 0.9, 1.1, 1.3], (2 * _ROWS, _SUMS)
 )
+_WEIGHTS[0] = 1  # an array of one row keeps its distances exactly
+_WEIGHTS = np.ascontiguousarray(_WEIGHTS.T) / math.sqrt(_SUMS)
 
 
 class Sketch(NamedTuple):
@@ -35,7 +35,7 @@ class Sketch(NamedTuple):
 
     def joined(self, other: "Sketch", turn: int) -> "Sketch":
         """One sketch of both arrays. Each turn mixes the second one in differently."""
-        signs = np.where(_SLOTS[SIZE + turn % _CHUNK :][:SIZE] < SIZE, 1.0, -1.0)
+        signs = np.sign(_WEIGHTS[:, 1 + turn % _ROWS :][:, :_WIDTH])
         counts = zip(self.odd or (0, 0, 0), other.odd or (0, 0, 0), strict=True)
         return Sketch(
             (math.prod(self.shape) + math.prod(other.shape),),
@@ -52,11 +52,14 @@ def of(array: Array) -> Sketch:
         odd = tuple(int(test(flat).sum()) for test in (np.isnan, np.isposinf, np.isneginf))
         flat = np.nan_to_num(flat, posinf=0, neginf=0).clip(-1e140, 1e140)
         norm = length(flat)
-    sums = np.zeros(2 * SIZE)
-    for number, start in enumerate(range(0, flat.size, _CHUNK)):
-        part = flat[start : start + _CHUNK]
-        sums += np.bincount(_SLOTS[number * 7919 % _CHUNK :][: part.size], part, 2 * SIZE)
-    return Sketch(array.shape, sums[:SIZE] - sums[SIZE:], norm, odd)
+    count, rest = divmod(flat.size, _WIDTH)
+    rows, sums = flat[: count * _WIDTH].reshape(count, _WIDTH), np.zeros((_SUMS, _WIDTH))
+    for number, start in enumerate(range(0, count, _ROWS)):
+        part, first = rows[start : start + _ROWS], number * 101 % _ROWS
+        sums += _WEIGHTS[:, first : first + len(part)] @ part
+    if rest:
+        sums[:, :rest] += _WEIGHTS[:, count % _ROWS, None] * flat[-rest:]
+    return Sketch(array.shape, sums, norm, odd)
 
 
 def gap(first: Sketch, second: Sketch) -> float:

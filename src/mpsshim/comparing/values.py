@@ -67,6 +67,7 @@ def is_numeric(leaf: object) -> bool:
 
 
 def _values_of(t: Tensor) -> Any:
+    """A float64 copy: `numpy()` would stop the tensor itself from being resized."""
     with internals.without_torch_function(), internals.without_dispatch_modes():
         if not operands.has_values(t):
             if t.layout is torch.strided or t.is_nested or t.is_meta:
