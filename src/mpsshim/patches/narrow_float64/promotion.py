@@ -47,7 +47,8 @@ _LIKE_POINTWISE = {
 def cover_scalars(edits: Edits) -> None:
     later = first_use.deferred(edits)
     places = [*schemas.named(OF_SEVERAL_TENSORS), *((Tensor, f"__{n}__") for n in _ARITHMETIC)]
-    _wrap(later, places, _arithmetic)
+    _wrap(later, (place for place in places if place[1] != "__truediv__"), _arithmetic)
+    later.wrap(Tensor, "__truediv__", _divide)
     for name in _SCALING_IN_PLACE:
         later.wrap(Tensor, name, _scale_in_place)
     edits.when(NARROWED, functools.partial(values.install, covered=places))
@@ -103,6 +104,14 @@ def _arithmetic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if NARROWED.holds:
         values.check_operands(args, kwargs)
     return scalars.noted(operators.call_with_promotion_retry(_PATCH, function, *args, **kwargs))
+
+
+def _divide(divide: Function, t: Tensor, /, other: Any, **kwargs: Any) -> Any:
+    """`_arithmetic` with a cheaper signature, since Adam divides once for each parameter."""
+    is_plain = type(other) is float and SMALLEST <= other <= LARGEST
+    if is_plain and not (kwargs or FLOAT64_WAS_DEFAULT.holds):
+        return divide(t, other)
+    return _arithmetic(divide, t, other, **kwargs)
 
 
 def _scale_in_place(function: Function, /, *args: Any, **kwargs: Any) -> Any:
