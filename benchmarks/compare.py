@@ -1,18 +1,25 @@
-"""A worker of `run.py`: what `mpsshim.compare` costs, in time and in memory."""
+"""A worker of `run.py`: what `mpsshim.compare` costs, and the smallest fault that it catches."""
 
+import contextlib
 import json
 import os
 import pickle
 import resource
+import runpy
 import sys
 import tempfile
 import time
+from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
 import mpsshim
+from mpsshim.comparing import inquiry
 from mpsshim.comparing.records import Run
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
 
 
 def training(width, batch, steps, device="mps"):
@@ -71,7 +78,29 @@ def memory(width, steps):
     return [peak / (2**20 if sys.platform == "darwin" else 2**10), sizes[0]]
 
 
+def smallest(workload):
+    """The least error in backward's products that gives "differ", in powers of ten; None if none."""
+    sys.path.append(str(TESTS / "comparing"))
+    from programs import planted
+
+    sys.argv[1:] = ["mps"]
+    path = str(TESTS / f"end_to_end/workloads/train_{workload}.py")
+    caught = None
+    for size in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5):
+        with contextlib.ExitStack() as stack:
+            for op in ("mul.Tensor", "mm", "linear_backward"):
+                stack.enter_context(planted(op, size, in_backward=True))
+            stack.enter_context(mock.patch.object(inquiry._Inquiry, "_cure", return_value={}))
+            found = mpsshim.compare(lambda: runpy.run_path(path) and None, steps=2)
+        assert found.verdict != "unknown", found
+        if found.verdict == "agree":
+            break
+        caught = size
+    return caught
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        print(json.dumps({"cost": cost, "memory": memory}[sys.argv[1]](*map(int, sys.argv[2:]))))
+        job = {"cost": cost, "memory": memory, "smallest": smallest}[sys.argv[1]]
+        print(json.dumps(job(*(int(word) if word.isdigit() else word for word in sys.argv[2:]))))

@@ -229,6 +229,16 @@ def compare():
         row(f"Width {width}, {steps} steps", f"peak {peak:.0f} MiB; {kept} bytes kept of a step")
 
 
+def faults():
+    if ON_A_MAC:
+        return  # they are planted in the simulator
+    table("Workload", "Smallest fault caught")
+    names = "cell2location scvi_sparse sbi_npe sbi_vi nflows neuralprocesses deepsensor geometric"
+    for name in (*names.split(), "lightning", "gradscaler_vae"):
+        size = python(HERE / "compare.py", "smallest", name, MPSSHIM_SIMULATE_NOISE="1")
+        row(name, f"{size * 100:g}%" if size else "none")
+
+
 def transfers():
     if ON_A_MAC:
         return  # only the simulator counts them

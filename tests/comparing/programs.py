@@ -40,7 +40,10 @@ def planted(name, size=1e-3, in_backward=None):
             return native(*args, **kwargs)
         before = args[0].clone() if op._schema.is_mutable else 0
         result = native(*args, **kwargs)
-        return result.add_(result - before, alpha=size)
+        first = result[0] if isinstance(result, tuple) else result
+        if first is not None and first.is_floating_point():
+            first.add_(first - before, alpha=size)
+        return result
 
     edits = Edits("planted")
     kernels.intercept(edits, f"aten::{name}", kernel, rank=-1)
