@@ -272,6 +272,7 @@ SECTIONS = {
         ddp,
         memory,
         compare,
+        faults,
         transfers,
     )
 }
