@@ -80,7 +80,7 @@ def memory(width, steps):
 
 def smallest(workload):
     """The least error in backward's products that gives "differ", in powers of ten; None if none."""
-    sys.path.append(str(TESTS / "comparing"))
+    sys.path[0] = str(TESTS / "comparing")  # here, `sparse.py` would hide a library
     from programs import planted
 
     sys.argv[1:] = ["mps"]
@@ -88,7 +88,7 @@ def smallest(workload):
     caught = None
     for size in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5):
         with contextlib.ExitStack() as stack:
-            for op in ("mul.Tensor", "mm", "linear_backward"):
+            for op in ("mul.Tensor", "mm", "bmm", "linear_backward", "threshold_backward"):
                 stack.enter_context(planted(op, size, in_backward=True))
             stack.enter_context(mock.patch.object(inquiry._Inquiry, "_cure", return_value={}))
             found = mpsshim.compare(lambda: runpy.run_path(path) and None, steps=2)

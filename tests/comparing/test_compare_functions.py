@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import types
 from pathlib import Path
 
 import numpy as np
@@ -142,6 +143,49 @@ def test_a_fault_in_inference_is_found_by_what_leaves_the_gpu():
         assert "left the GPU" in str(verdict_of(analysis, "differ"))
 
 
+def skips_what_is_large(y):
+    for value in y:
+        if value < 1:
+            print(value.item())
+
+
+def converges_and_then_predicts(y):
+    x = torch.zeros(1, device="mps", requires_grad=True)
+    optimizer = torch.optim.SGD([x], 0.4)
+    for _ in range(25):
+        optimizer.zero_grad()
+        (x - torch.arange(7, device="mps").sqrt()).square().mean().backward()
+        optimizer.step()
+    print(y * x)
+
+
+def shares_a_line_with_noise(y):
+    x = torch.rand(9, device="mps")
+    for t in ((x - x.mean()).mean(), y):
+        t.cpu()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        skips_what_is_large,
+        converges_and_then_predicts,
+        shares_a_line_with_noise,
+        lambda y: torch.save(obj={"y": y}, f="y.pt"),
+        lambda y: torch.empty(4).copy_(y).numpy(),
+    ],
+)
+def test_a_harmless_value_hides_no_wrong_one(use, monkeypatch):
+    def analysis():
+        print(x := torch.full((4,), 2.0, device="mps"))
+        use(x.tanh())
+
+    monkeypatch.setattr("mpsshim.comparing.inquiry._Inquiry._cure", lambda *_: {})  # it takes long
+    verdict_of(analysis, "agree")
+    with planted("tanh", 1.0):
+        verdict_of(analysis, "differ")
+
+
 def test_narrowing_that_matters_is_cured_by_exact():
     def analysis():
         times = (1e6 + torch.rand(20, dtype=torch.float64)).to("mps")
@@ -176,6 +220,7 @@ def test_each_kind_of_result_is_compared():
     assert shown(lambda v: pd.DataFrame({"name": ["a"], "v": [v]})) == "result[1]['v']"
     assert shown(lambda v: {"a": [np.array([v])]}) == "result[1]['a'][0]"
     assert shown(lambda v: f"class {v}") == "result[1]"
+    assert shown(lambda v: [1e6, types.SimpleNamespace(v=v)]) == "result[1][1].v"
 
 
 COUNTER = itertools.count(1)
@@ -189,6 +234,9 @@ COUNTER = itertools.count(1)
         (lambda: torch.full((2,), torch.nan, device="mps"), "Nothing was compared"),
         (lambda: torch.ones(2, device="mps") * next(COUNTER), "Two CPU runs disagree"),
         (lambda: torch.ones(2, device="mps") + {}["<b>key"], "KeyError: '<b>key'"),
+        (lambda: [torch.ones(1, device="mps").item(), object()][1], "of the function's result"),
+        (lambda: mlp()(torch.ones(8, device="mps").cpu()), "never used"),
+        (training(lambda: mlp(nn.Threshold(9, torch.nan))), "NaNs from its first step"),
         (lambda: torch.ones(2, device="mps").numpy(), "on the GPU stopped"),
     ],
 )
@@ -236,6 +284,15 @@ def test_a_model_from_an_earlier_cell_is_compared_and_left_as_it_was():
             model(x).square().mean().backward()
             optimizer.step()
 
+    def meddling():
+        nonlocal x
+        x = x + 1
+        model.requires_grad_(False)
+        optimizer.add_param_group({"params": [torch.ones(1)]})
+        return model(x)
+
+    verdict_of(meddling, "agree")
+    assert x.is_mps and len(optimizer.param_groups) == 1 and model[0].weight.requires_grad
     verdict_of(analysis, "agree")
     with planted("tanh"):
         verdict_of(analysis, "differ")

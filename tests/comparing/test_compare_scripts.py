@@ -81,6 +81,7 @@ def test_a_difference_names_the_users_line_and_its_remedy(tmp_path):
     [
         ("raise ValueError('my own')", "ValueError: my own"),
         ("import os; print('last words', flush=True); os.abort()", "killed by SIGABRT"),
+        ("import argparse; argparse.ArgumentParser().error('no --data')", "no --data"),
         ("import torch; torch.ones(1).sum().item()", "never used the GPU"),
     ],
 )

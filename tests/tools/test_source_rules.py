@@ -19,7 +19,7 @@ PRIVATE_TORCH_NAMES_ALLOWED = {
 # Private names of Python and of the patched libraries, and those that our own classes define.
 NOT_TORCHS = re.compile(
     r"_(getframe|current_frames|initializing|showwarnmsg|bootstrap_inner|replace|asdict|fields"
-    r"|at_fork_reinit|add|awaited|log_z|cholesky|self_\w+)"
+    r"|at_fork_reinit|shutdown|add|awaited|log_z|cholesky|self_\w+)"
 )
 TAKE_A_NAME = {"getattr", "hasattr", "setattr", "delattr", "wrap", "wrap_if_present", "set"}
 

@@ -26,8 +26,8 @@ def main(options: argparse.Namespace) -> int:
         options.error(
             f"the report's name must end in .html or .json, and {options.report} does not"
         )
-    for name in (signal.SIGTERM, signal.SIGHUP):  # leave by way of the clean-up, as Ctrl-C does
-        signal.signal(name, lambda number, frame: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # leave by way of the clean-up, as Ctrl-C does
+        signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="mpsshim-compare-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
         try:

@@ -43,10 +43,15 @@ def lent(function: object, on_gpu: bool) -> Iterator[None]:
             if issubclass(kind := type(value), Tensor):
                 stack.enter_context(_lent_tensor(value, on_gpu, memories))
             elif issubclass(kind, _WITH_STATE):
+                stack.callback(
+                    object.__setattr__, value, "__class__", kind
+                )  # a lazy module's changes
                 _keep_attributes(stack, vars(value))
                 for table in (*getattr(value, "param_groups", ()), *_states(value)):
                     _keep_attributes(stack, table)
-            elif kind is torch.Generator:
+            elif kind is types.FunctionType and callsites.is_users(value.__code__.co_filename):
+                _keep_bindings(stack, value)
+            elif kind is torch.Generator or kind is np.random.RandomState:
                 stack.callback(value.set_state, value.get_state())
             elif kind is np.random.Generator:
                 stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
@@ -62,14 +67,28 @@ def _keep_attributes(stack: contextlib.ExitStack, table: dict[Any, Any]) -> None
     for each in (table, *(value for value in table.values() if isinstance(value, dict))):
         stack.callback(each.update, copy.copy(each))
         stack.callback(each.clear)
+    for items in (value for value in table.values() if type(value) is list):
+        stack.callback(items.__setitem__, slice(None), list(items))
+
+
+def _keep_bindings(stack: contextlib.ExitStack, function: types.FunctionType) -> None:
+    """Have the names that hold torch's objects put back, should the function assign to them."""
+    for name in _names_in(function.__code__):
+        if issubclass(type(value := function.__globals__.get(name)), (Tensor, *_WITH_STATE)):
+            stack.callback(function.__globals__.__setitem__, name, value)
+    for cell in function.__closure__ or ():
+        for value in gc.get_referents(cell):  # none, if it is empty
+            if issubclass(type(value), (Tensor, *_WITH_STATE)):
+                stack.callback(setattr, cell, "cell_contents", value)
 
 
 @contextlib.contextmanager
 def _lent_tensor(t: Tensor, on_gpu: bool, memories: dict[int, Any]) -> Iterator[None]:
     """Point a tensor at a copy of its memory, which tensors that share memory share too."""
-    kind = type(t)
+    kind: Any = type(t)
     with internals.without_torch_function():
         data, gradient = subclasses.DATA.__get__(t), t.grad if t.is_leaf else None
+        needs_gradient = t.requires_grad
         is_copied = operands.has_values(t) and not (t.is_cpu and t.nbytes > _LARGEST_COPY)
         if is_copied:
             subclasses.DATA.__set__(t, _copy_of(data, on_gpu, memories))
@@ -85,7 +104,7 @@ def _lent_tensor(t: Tensor, on_gpu: bool, memories: dict[int, Any]) -> Iterator[
             if is_copied:
                 subclasses.DATA.__set__(t, data)
                 if t.is_leaf:
-                    t.grad = gradient
+                    t.grad, t.requires_grad = gradient, needs_gradient
 
 
 def _copy_of(t: Tensor, on_gpu: bool, memories: dict[int, Any]) -> Tensor:

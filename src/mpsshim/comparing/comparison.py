@@ -81,7 +81,7 @@ class Comparison:
                 "may be the cause."
             )
             return [
-                ("Where", wording.differs(self.found.difference)),
+                ("First difference", wording.differs(self.found.difference)),
                 ("Remedy", self.remedy.describe() if self.remedy else uncured),
             ]
         return [
@@ -139,7 +139,11 @@ class Comparison:
         ]
         if self.was_stopped:
             items.append("what the program does after these steps")
-        items += (f"{name}, which rounding alone changes altogether" for name in self.found.hidden)
+        if hidden := list(map(wording.place, self.found.hidden.values())):
+            more = f" and {len(hidden) - 3} more" if hidden[3:] else ""
+            items.append(
+                f"{', '.join(hidden[:3])}{more}, where rounding or NaNs hide any difference"
+            )
         return items + self.unchecked
 
     def _speed(self) -> str:
@@ -161,7 +165,7 @@ class Comparison:
         return (
             f"Computations ran with PyTorch {machine['torch']} and mpsshim {machine['mpsshim']} "
             f"{where}.{doubles} With the same random numbers, the results {over}differed from the "
-            f"CPU's by no more than rounding (relative difference {found.worst:.0e} or less)."
+            f"CPU's by no more than rounding (relative difference {max(found.worst, 1e-7):.0e} or less)."
         )
 
 

@@ -155,7 +155,7 @@ def _lstm(lstm: Function, /, *args: Any) -> Any:
 
 def _seed_what_the_program_does_not(edits: Edits) -> None:
     """Seed the global generators, and count out the seeds that would come from the system."""
-    seeds = itertools.count(20_260_000)
+    seeds, numpys_seeds = itertools.count(20_260_000), itertools.count(20_270_000)
 
     def seed_python(seed: Function, /, *args: Any, **kwargs: Any) -> Any:
         owner = args[:1] if args and isinstance(args[0], random.Random) else ()
@@ -169,4 +169,4 @@ def _seed_what_the_program_does_not(edits: Edits) -> None:
     edits.wrap(torch, "seed", lambda _: torch.manual_seed(next(seeds)).initial_seed())
     edits.wrap(random, "seed", seed_python)
     edits.wrap(random.Random, "seed", seed_python)
-    edits.set(np.random.bit_generator, "randbits", lambda bits: next(seeds))
+    edits.set(np.random.bit_generator, "randbits", lambda bits: next(numpys_seeds))

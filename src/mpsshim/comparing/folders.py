@@ -38,7 +38,7 @@ class Copy:
     def notice(self) -> str:
         return (
             f"Each run gets its own copy of {self.original}. Not protected: files outside that "
-            "folder, those reached by a link or by an absolute path in the code, and Python "
+            "folder, those that the code reaches by a link or an absolute path, and Python "
             "environments and .git inside it."
         )
 

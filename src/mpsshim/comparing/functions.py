@@ -3,10 +3,12 @@
 import contextlib
 import inspect
 import itertools
+import logging
 import os
 import random
 import sys
 import tempfile
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -94,14 +96,20 @@ def _apart(function: object, request: Request, folder: folders.Copy | None) -> I
         stack.callback(random.setstate, random.getstate())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        stack.callback(_set_default_device, torch.get_default_device())
+        stack.callback(_restore_default_device, torch.empty(0).device)
+        stack.callback(setattr, logging.root, "handlers", list(logging.root.handlers))
+        if pyro := sys.modules.get("pyro"):  # a function may clear its store, and fill it again
+            store = pyro.get_param_store()
+            stack.enter_context(store.scope(store.get_state()))
         if compiler.MODULE in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if folder:
             folder.refresh()
             stack.callback(os.chdir, folder.original)
+            stack.callback(_forget_modules_in, folder.path)
             os.chdir(folder.path)
-        stack.enter_context(closures.lent(function, request.on_gpu))
+        stored = list(pyro.get_param_store().named_parameters()) if pyro else []
+        stack.enter_context(closures.lent([function, stored], request.on_gpu))
         stack.enter_context(contextlib.redirect_stdout(_Muted(sys.stdout, stack)))
         stack.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr, stack)))
         stack.enter_context(warnings.catch_warnings())
@@ -109,10 +117,17 @@ def _apart(function: object, request: Request, folder: folders.Copy | None) -> I
         yield
 
 
-def _set_default_device(device: torch.device) -> None:
-    torch.set_default_device(None)
-    if torch.get_default_device() != device:
-        torch.set_default_device(device)
+def _restore_default_device(device: torch.device) -> None:
+    if torch.empty(0).device != device:
+        torch.set_default_device(None if device.type == "cpu" else device)
+
+
+def _forget_modules_in(folder: Path) -> None:
+    """What was imported from the copy must be imported again, from the user's own files."""
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+        if isinstance(file, str) and file.startswith(f"{folder}{os.sep}"):
+            del sys.modules[name]
 
 
 class _Muted(wrapt.ObjectProxy):  # type: ignore[type-arg]

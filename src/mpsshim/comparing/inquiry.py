@@ -65,7 +65,7 @@ class _Inquiry:
             )
         if gpu.error:
             return unknown(wording.CRASHED.format("GPU"), gpu.error)
-        if reason := _why_not_agreed(found):
+        if reason := _why_not_agreed(found, gpu):
             return unknown(reason, self._noisy[0].error)
         return dataclasses.replace(result, verdict="agree")
 
@@ -86,7 +86,7 @@ class _Inquiry:
         tried.append(wording.as_settings(variables))
         run = self._runner(Request(True, self._steps, variables=variables))
         found = self._confirmed(run, judge(self._reference, run, self._noisy))
-        return None if run.error or found.difference or _why_not_agreed(found) else run
+        return None if run.error or found.difference or _why_not_agreed(found, run) else run
 
     def _cure(self, result: Comparison) -> dict[str, Any]:
         """A remedy that a run has agreed with, if there is one, and what was tried."""
@@ -96,8 +96,8 @@ class _Inquiry:
             return {"remedy": Remedy(exact), "tried": tried}
         for base in ({}, exact) if exact else ({},):
             healed = {**base, "MPSSHIM_HEAL": "1"}
-            if run := self._agrees(healed, tried):
-                findings = [event for event in run.events if event.kind == "finding"]
+            run = self._agrees(healed, tried)
+            if run and (findings := [event for event in run.events if event.kind == "finding"]):
                 lasting = {**base, **op_settings.named_in(findings)}
                 is_lasting = lasting != base and self._agrees(lasting, tried)
                 return {
@@ -107,9 +107,14 @@ class _Inquiry:
         return {"tried": tried}
 
 
-def _why_not_agreed(found: Judgement) -> str | None:
-    if not found.saw_gpu or (found.steps and not found.trained_on_gpu):
+def _why_not_agreed(found: Judgement, run: Run) -> str | None:
+    if not found.saw_gpu or found.model_is_on_gpu is False:
         return wording.NOTHING_FROM_GPU
+    if found.is_nan and not found.steps:
+        return wording.NAN_ON_CPU
     if not found.values or (found.hidden_from and not found.steps):
         return wording.ALL_HIDDEN if found.widest_band > _SUSPECT_BAND else wording.NOTHING_COMPARED
+    has_result = run.unchecked or any(key[0] == "result" for key in found.hidden)
+    if has_result and not (found.results or found.steps):
+        return wording.RESULT_NOT_COMPARED
     return None

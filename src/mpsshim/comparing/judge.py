@@ -1,4 +1,4 @@
-"""Measure how far one run is from the reference, against how far rounding alone carries others.
+"""Judge a run's distances from the reference, against how far rounding alone carries others.
 
 Training magnifies rounding, so no fixed tolerance will do. Each quantity has a band: the furthest
 that a noisy reference has been from the reference, in this step or an earlier one.
@@ -6,18 +6,17 @@ that a noisy reference has been from the reference, in this step or an earlier o
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpsshim.comparing import sketches
-from mpsshim.comparing.records import OF_PARAMETERS, Key, Kind, Observation, Run, Step
+from mpsshim.comparing.distances import ALL_GRADIENTS, Distance, Ruler
+from mpsshim.comparing.records import OF_PARAMETERS, Key, Kind, Run, Step
 
 MARGIN = 20  # how far outside its band a quantity must be
 FLOOR = 3e-5  # a smaller relative distance is never a difference
 HIDDEN = 1 / MARGIN  # in a band this wide, nothing can be seen
 _NO_DIGIT = 0.1  # a distance that is no agreement, even inside the margin
-_NEGLIGIBLE = 1e-3  # a gradient that is this small beside the whole is measured against that
+_INHERITED = 0.1  # the share of the earlier gradients' band that every later quantity has
 _MOST_POINTS = 400
 
 
@@ -45,36 +44,36 @@ class Judgement:
     points: list[Point] = dataclasses.field(default_factory=list)  # thinned out in a long run
     steps: int = 0  # of training, that were compared
     values: int = 0
+    results: int = 0  # of those, the ones that the function returned
     worst: float = 0.0
-    hidden_from: int | None = None  # the step from which rounding hides everything
-    hidden: dict[str, None] = dataclasses.field(default_factory=dict)  # values outside training
+    hidden_from: int | None = None  # the step from which training cannot be judged
+    is_nan: bool = False  # whether that is because the reference's parameters are NaN
+    hidden: dict[Key, Difference] = dataclasses.field(default_factory=dict)  # outside training
     widest_band: float = 0.0  # but for parameters, whose smallest updates are mere rounding
     saw_gpu: bool = False
-    trained_on_gpu: bool = False
+    model_is_on_gpu: bool | None = None  # None if no module or optimizer was seen
 
 
 def judge(reference: Run, tried: Run, noisy: Sequence[Run]) -> Judgement:
-    found, bands = Judgement(), dict[object, float]()
+    found, bands = Judgement(), dict[Key, float]()
     runs = (tried, *noisy)
-    pairings = [_Pairing() for _ in runs]
-    for step, *others in itertools.zip_longest(reference.steps(), *(run.steps() for run in runs)):
-        if step is None or (others[0] is None and (tried.error or tried.was_stopped)):
+    rulers = [Ruler() for _ in runs]
+    every = itertools.zip_longest(reference.steps(), *(run.steps() for run in runs))
+    for number, (step, own, *others) in enumerate(every, 1):
+        if own is None and (step is None or tried.error or tried.was_stopped):
             break
-        paired = [
-            p.in_terms_of(step, s) if s else None for p, s in zip(pairings, others, strict=True)
-        ]
-        own = paired[0] or Step(step.number)
+        step, inherited = step or Step(number), _INHERITED * bands.get(ALL_GRADIENTS, 0.0)
+        for run, ruler, other in zip(noisy, rulers[1:], others, strict=True):
+            if run.error and not (other and other.is_training):  # rounding alone can crash it
+                found.hidden_from = found.hidden_from or number
+            elif other is not None or not run.was_stopped:
+                for key, _, value, _ in ruler.measure(step, other or Step(number))[1]:
+                    bands[key] = max(bands.get(key, 0.0), value)
+        own, distances = rulers[0].measure(step, own or Step(number))
         if tried.error and not own.is_training:  # it crashed in this step
-            step = dataclasses.replace(
-                step, seen={k: v for k, v in step.seen.items() if k in own.seen}
-            )
-        for run, other in zip(noisy, paired[1:], strict=True):
-            if other is not None or not (run.error or run.was_stopped):
-                for key, distance in _distances(step, other or Step(step.number)):
-                    bands[key[:2]] = max(bands.get(key[:2], 0.0), distance)
-            elif run.error:  # rounding alone can crash this program
-                found.hidden_from = found.hidden_from or step.number
-        _judge_step(found, step, own, bands)
+            distances = [distance for distance in distances if distance.key in own.seen]
+        _note_devices(found, own)
+        _judge_step(found, step, own, distances, bands, inherited)
         if found.difference:
             break
     return found
@@ -82,57 +81,79 @@ def judge(reference: Run, tried: Run, noisy: Sequence[Run]) -> Judgement:
 
 def unsteadiness(reference: Run, again: Run, gpu: Run) -> Difference | None:
     """Where two plain CPU runs part by a jump. Threads that sum in another order part gradually."""
-    pairing, so_far = _Pairing(), 0.0
+    ruler = Ruler()
     for step, other, own in zip(reference.steps(), again.steps(), gpu.steps(), strict=False):
-        in_step = 0.0
-        for key, distance in _distances(step, pairing.in_terms_of(step, other)):
-            is_cpus_own = key[0] == "download" and not (key in own.seen and own.seen[key].on_gpu)
-            if key == _ALL_GRADIENTS or is_cpus_own:
-                continue
-            if not so_far and distance > FLOOR and key[0] not in ("update", "parameter"):
-                seen, number = step.seen[key], step.number if step.is_training else None
-                return Difference(number, key[0], seen.name, seen.site, distance, 0.0, 0)
-            in_step = max(in_step, distance)
-        so_far = max(so_far, in_step)
+        found = [d for d in ruler.measure(step, other)[1] if d.value and _counts(d, own)]
+        for distance in found:
+            if distance.value > FLOOR and distance.key[0] not in ("update", "parameter"):
+                return _difference(step, distance, 0.0)
+        if found:
+            break
     return None
 
 
-def _judge_step(found: Judgement, step: Step, own: Step, bands: dict[object, float]) -> None:
-    distances = dict(_distances(step, own))
-    whole = distances.pop(_ALL_GRADIENTS, None)
-    whole_band = bands.get(_ALL_GRADIENTS[:2], 0.0)
-    found.saw_gpu |= any(seen.on_gpu for seen in own.seen.values())
-    found.trained_on_gpu |= (
-        any(s.on_gpu for k, s in own.seen.items() if k[0] != "download") and own.is_training
-    )
+def _counts(distance: Distance, own: Step) -> bool:
+    """A library's downloads count only if they left the GPU."""
+    key = distance.key
+    is_from_gpu = key in own.seen and own.seen[key].on_gpu
+    return key != ALL_GRADIENTS and (key[0] != "download" or distance.seen.is_users or is_from_gpu)
+
+
+def _note_devices(found: Judgement, own: Step) -> None:
+    for (kind, _, _), seen in own.seen.items():
+        found.saw_gpu |= seen.on_gpu
+        if kind in ("output", "loss", *OF_PARAMETERS):
+            found.model_is_on_gpu = found.model_is_on_gpu or seen.on_gpu
+
+
+def _judge_step(
+    found: Judgement,
+    step: Step,
+    own: Step,
+    distances: list[Distance],
+    bands: dict[Key, float],
+    inherited: float,
+) -> None:
+    whole = next((d.value for d in distances if d.key == ALL_GRADIENTS), None)
+    whole_band = bands.get(ALL_GRADIENTS, 0.0)
     is_lost = whole is not None and _NO_DIGIT < whole <= MARGIN * whole_band
-    if found.hidden_from is None and (whole_band > HIDDEN or is_lost):
-        found.hidden_from = step.number
+    is_nan = any(key[0] == "parameter" and any(s.sketch.odd[:1]) for key, s in step.seen.items())
+    if found.hidden_from is None and (whole_band > HIDDEN or is_lost or is_nan):
+        found.hidden_from, found.is_nan = step.number, is_nan
     found.widest_band = max(found.widest_band, whole_band)
     offenders, visible = [], []
-    for key, distance in distances.items():
-        kind, band, seen = key[0], bands.get(key[:2], 0.0), step.seen[key]
-        is_from_gpu = key in own.seen and own.seen[key].on_gpu
-        if (found.hidden_from and kind != "result") or (kind == "download" and not is_from_gpu):
+    for distance in distances:
+        key, seen, value, slack = distance
+        if not _counts(distance, own) or (
+            found.hidden_from and key[0] in (*OF_PARAMETERS, "course")
+        ):
             continue
-        if kind not in OF_PARAMETERS:
-            found.widest_band = max(found.widest_band, band)
-        if distance > max(MARGIN * band, FLOOR):
-            number = step.number if step.is_training else None
-            offenders.append(Difference(number, kind, seen.name, seen.site, distance, band, 0))
-        if band <= HIDDEN and distance <= _NO_DIGIT and seen.sketch.has_numbers:
-            visible.append(Point(step.number, distance, band))
-        elif kind == "result":
-            found.hidden[seen.name] = None
+        band = max(bands.get(key, 0.0), inherited)
+        if key[0] not in OF_PARAMETERS:
+            found.widest_band = max(found.widest_band, bands.get(key, 0.0))
+        if value - slack > max(MARGIN * band, FLOOR):
+            offenders.append(_difference(step, distance, band))
+        elif band <= HIDDEN and value <= _NO_DIGIT and seen.sketch.has_numbers:
+            visible.append(Point(step.number, value, band))
+            found.results += key[0] == "result"
+        elif key[0] == "result" or (seen.is_users and not step.is_training):
+            found.hidden[(*key[:2], 0)] = _difference(step, distance, band)
     if offenders:
         found.difference = _earliest(offenders)._replace(others=len(offenders) - 1)
+        visible += (Point(step.number, o.distance, o.band) for o in offenders)
     found.values += len(visible)
     if whole is not None or visible:
         point = max(visible) if whole is None else Point(step.number, whole, whole_band)
         _add_point(found.points, point)
-        if visible:
+        if not found.hidden_from:
             found.worst = max(found.worst, point.distance)
-            found.steps += step.is_training and not found.hidden_from
+            found.steps += step.is_training
+
+
+def _difference(step: Step, distance: Distance, band: float) -> Difference:
+    (kind, _, _), seen, value, _ = distance
+    number = step.number if step.is_training and kind != "result" else None
+    return Difference(number, kind, seen.name, seen.site, value, band, 0)
 
 
 def _earliest(offenders: list[Difference]) -> Difference:
@@ -146,79 +167,3 @@ def _add_point(points: list[Point], point: Point) -> None:
         pairs = itertools.zip_longest(points[1::2], points[2::2], fillvalue=points[-1])
         points[1:] = [max(pair, key=lambda p: p.distance) for pair in pairs]
     points.append(point)
-
-
-_ALL_GRADIENTS: Key = ("gradient", "all", 0)
-
-
-def _distances(reference: Step, other: Step) -> Iterator[tuple[Key, float]]:
-    """The relative distance of each quantity that both runs have, or that both must have."""
-    wholes = {
-        kind: math.hypot(
-            *(seen.sketch.norm for key, seen in reference.seen.items() if key[0] == kind)
-        )
-        for kind in OF_PARAMETERS
-    }
-    gradient_gaps = []
-    for key, seen in reference.seen.items():
-        kind, theirs = key[0], other.seen.get(key)
-        # A library may make other calls on another device, which are then not the same turns.
-        is_by_turn = kind in ("output", "loss", "download")
-        if is_by_turn and (theirs is None or reference.turns[key[:2]] != other.turns[key[:2]]):
-            continue
-        if theirs is None:
-            if seen.sketch.norm or kind != "gradient":
-                yield key, math.inf
-            continue
-        gap = sketches.gap(seen.sketch, theirs.sketch)
-        if kind == "gradient":
-            gradient_gaps.append(gap)
-        size = max(seen.sketch.norm, theirs.sketch.norm, _NEGLIGIBLE * wholes.get(kind, 0.0))
-        yield key, _relative(max(gap - seen.slack, 0.0), size)
-    if gradient_gaps:
-        yield _ALL_GRADIENTS, _relative(math.hypot(*gradient_gaps), wholes["gradient"])
-
-
-def _relative(gap: float, size: float) -> float:
-    return gap / size if size else (math.inf if gap else 0.0)
-
-
-class _Pairing:
-    """Finds each of a run's parameters among the reference's: Pyro steps them in any order."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[int | str, int | str] = {}
-
-    def in_terms_of(self, reference: Step, step: Step) -> Step:
-        taken = set(self._numbers.values())
-        free = [key[1] for key in reference.seen if key[0] == "parameter" and key[1] not in taken]
-        for kind, number, _ in step.seen:
-            if kind == "parameter" and number not in self._numbers and free:
-
-                def cost(candidate: int | str, number: int | str = number) -> float:
-                    return sum(
-                        _unlikeness(
-                            reference.seen.get((k, candidate, 0)), step.seen.get((k, number, 0))
-                        )
-                        for k in ("parameter", "gradient")
-                    )
-
-                is_plain = number in free and cost(number) < 1e-4
-                self._numbers[number] = number if is_plain else min(free, key=cost)
-                free.remove(self._numbers[number])
-        seen = {
-            (kind, self._numbers.get(of, "unpaired") if kind in OF_PARAMETERS else of, turn): value
-            for (kind, of, turn), value in step.seen.items()
-        }
-        return dataclasses.replace(step, seen=seen)
-
-
-def _unlikeness(first: Observation | None, second: Observation | None) -> float:
-    """Between 0 and 10. Another shape rules a pair out, and another name nearly so."""
-    if first is None or second is None:
-        return 0.0 if first is second else 2.0
-    if first.sketch.shape != second.sketch.shape:
-        return 10.0
-    size = max(first.sketch.norm, second.sketch.norm)
-    is_misnamed = first.name != second.name and not first.name.startswith("parameter ")
-    return min(_relative(sketches.gap(first.sketch, second.sketch), size), 2.0) + 3 * is_misnamed

@@ -6,7 +6,9 @@ is stepped again. So the many optimizers with which Pyro takes one step count as
 
 import functools
 import os
+import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -21,17 +23,20 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mpsshim.comparing import names, values
-from mpsshim.comparing.records import Kind, Observation, Step
+from mpsshim.comparing.records import TURNS_KEPT, Kind, Observation, Step
 from mpsshim.comparing.sketches import Sketch
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands
 from mpsshim.recording import callsites
 
-_DOWNLOADS = "item tolist numpy cpu __array__ __float__ __int__ __repr__ __format__"
-_TURNS_KEPT = 32  # of one line or module in a step; later turns are mixed into these
+_DOWNLOADS = "item tolist numpy cpu __array__ __float__ __int__ __repr__ __format__ __reduce_ex__"
 _STORAGE_ERROR = 2.0**-23
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class _Thread(threading.local):
+    paths: dict[int, str] | None = None  # of the modules inside the one that is running
 
 
 class Observer:
@@ -50,7 +55,7 @@ class Observer:
         self._stepped: set[int] = set()
         self._stepping: FrameType | None = None  # of the outermost `Optimizer.step`
         self._before: list[tuple[Tensor, Sketch | None]] = []
-        self._paths: dict[int, str] | None = None  # of the modules inside the one that is running
+        self._thread = _Thread()
         self._loss_site = ""
 
     def install(self, edits: Edits) -> None:
@@ -63,18 +68,20 @@ class Observer:
         for name in _DOWNLOADS.split():
             edits.wrap(Tensor, name, self._download)
         edits.wrap(Tensor, "to", self._move)
-        edits.wrap(torch, "save", self._download)
+        edits.wrap(torch, "save", self._save)
+        edits.when_imported("safetensors.torch", lambda m: edits.wrap(m, "save_file", self._save))
 
     def note_result(self, result: object) -> list[str]:
         """Returns the parts that cannot be compared."""
         left_out = []
         for path, leaf in values.leaves(result, "result"):
             if isinstance(leaf, str):
-                self._note("result", path, path, list(leaf.encode(errors="replace")), site="")
+                text = re.sub(r"\bmps(:0)?\b", "cpu", leaf)  # a reference's device is the CPU
+                self._note("result", path, path, list(text.encode(errors="replace")), site="")
             elif values.is_numeric(leaf) and values.sketch(leaf) is not None:
                 self._note("result", path, path, leaf, site="")
             elif leaf is not None:
-                left_out.append(f"{path}, a {type(leaf).__name__}")
+                left_out.append(f"{path} ({type(leaf).__name__})")
         return left_out
 
     def end_step(self) -> None:
@@ -98,19 +105,25 @@ class Observer:
             self.end_step()
 
     def _note(
-        self, kind: Kind, subject: str, name: str, value: Any, site: str | None = None
+        self,
+        kind: Kind,
+        subject: str,
+        name: str,
+        value: Any,
+        site: str | None = None,
+        is_users: bool = False,
     ) -> None:
         turn = self._take_turn(kind, subject)
         if not self.is_recording or (sketch := values.sketch(value)) is None:
             return
-        key, on_gpu = (kind, subject, turn % _TURNS_KEPT), values.is_on_gpu(value)
+        key = (kind, subject, turn if turn < TURNS_KEPT else TURNS_KEPT + turn % TURNS_KEPT)
+        on_gpu = values.is_on_gpu(value)
         if (earlier := self.step.seen.get(key)) is not None:
             joined = earlier.sketch.joined(sketch, turn)
             self.step.seen[key] = earlier._replace(sketch=joined, on_gpu=on_gpu or earlier.on_gpu)
         else:
-            self.step.seen[key] = Observation(
-                sketch, name, _line() if site is None else site, on_gpu
-            )
+            site = _line() if site is None else site
+            self.step.seen[key] = Observation(sketch, name, site, on_gpu, is_users)
 
     def _take_turn(self, kind: Kind, subject: str) -> int:
         turn = self.step.turns.get((kind, subject), 0)
@@ -119,9 +132,9 @@ class Observer:
 
     def _call_module(self, call: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Note what the outermost module returns and, in the first step, those inside it."""
-        if self._paths is not None:
+        if self._thread.paths is not None:
             result = call(module, *args, **kwargs)
-            if (path := self._paths.get(id(module))) and self._is_watching():
+            if (path := self._thread.paths.get(id(module))) and self._is_watching():
                 self._note_output(path, result)
             return result
         if not self._is_watching():
@@ -129,17 +142,17 @@ class Observer:
         self._end_step_if_taken()
         name = type(module).__name__
         inside = nn.Module.named_modules(module, prefix=name) if self.step.number == 1 else ()
-        self._paths = {id(inner): path for path, inner in inside}
+        self._thread.paths = {id(inner): path for path, inner in inside}
         try:
             result = call(module, *args, **kwargs)
         finally:
-            self._paths = None
-        self._note_output(name, result)
+            self._thread.paths = None
+        self._note_output(name, result, is_users=True)
         return result
 
-    def _note_output(self, path: str, result: object) -> None:
+    def _note_output(self, path: str, result: object, is_users: bool = False) -> None:
         for index, t in enumerate(operands.tensors(result)):
-            self._note("output", f"{path} {index}", path, t)
+            self._note("output", f"{path} {index}", path, t, is_users=is_users)
 
     def _run_backward(
         self, run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any
@@ -148,15 +161,25 @@ class Observer:
             self._end_step_if_taken()
             self._loss_site = _line()
             for t in operands.tensors(outputs):
-                self._note("loss", "", "", t, self._loss_site)
+                self._note("loss", "", "", t, self._loss_site, is_users=True)
         return run(outputs, *args, **kwargs)
 
     def _download(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """A reference cannot tell what would be on the GPU, so every run notes every such call."""
         result = function(*args, **kwargs)
         if (line := _programs_own_line()) and self._is_watching():
-            for t in operands.tensors(args[:1]):
-                self._note("download", line, "", t)
+            self._note("download", line, "", args[0], is_users=_is_users(line))
+        return result
+
+    def _save(self, save: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = save(*args, **kwargs)
+        if (line := _programs_own_line()) and self._is_watching():
+            saved = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
+            for path, leaf in values.leaves(saved, line):
+                if (
+                    isinstance(leaf, Tensor) and leaf.dtype is not torch.uint8
+                ):  # no generator's state
+                    self._note("download", path, "", leaf, is_users=_is_users(line))
         return result
 
     def _move(self, to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -216,7 +239,9 @@ class Observer:
                 self._known_names = names.of_parameters()
             unnamed = f"parameter {number + 1}, of shape {list(sketch.shape)}"
             self._names.append(self._known_names.get(id(parameter), unnamed))
-        seen = Observation(sketch, self._names[number], site, values.is_on_gpu(parameter), slack)
+        seen = Observation(
+            sketch, self._names[number], site, values.is_on_gpu(parameter), slack=slack
+        )
         self.step.seen[kind, number, 0] = seen
 
 
@@ -229,6 +254,10 @@ def _scalers_value(optimizer: Any, name: str, default: float) -> float:
 def _line() -> str:
     file, line = callsites.locate()[1]
     return f"{file}:{line}"
+
+
+def _is_users(line: str) -> bool:
+    return callsites.is_users(line.rpartition(":")[0])
 
 
 def _programs_own_line() -> str | None:

@@ -9,10 +9,13 @@ from typing import Literal, NamedTuple
 from mpsshim.comparing.sketches import Sketch
 from mpsshim.recording.events import Event
 
-Kind = Literal["output", "loss", "gradient", "update", "parameter", "download", "result"]
+Kind = Literal["output", "loss", "gradient", "update", "parameter", "download", "result", "course"]
 OF_PARAMETERS: tuple[Kind, ...] = ("gradient", "update", "parameter")
 # A kind, what it is of (a parameter's number, a module, a line or a result), and which turn of that.
 Key = tuple[Kind, int | str, int]
+
+
+TURNS_KEPT = 32  # of one line or module in a step; later turns are mixed into as many more
 
 
 class Noise(NamedTuple):
@@ -41,6 +44,7 @@ class Observation(NamedTuple):
     name: str  # for people
     site: str  # the user's line
     on_gpu: bool
+    is_users: bool = False  # of the user's own line or outermost module, which both runs must reach
     slack: float = 0.0  # a distance that storing the values in float32 accounts for
 
 

@@ -37,7 +37,7 @@ def play(
     program: Callable[[], object],
     request: Request,
     run: Run,
-    on_step: Callable[[int], None] = lambda number: None,
+    on_step: Callable[[int], object] = lambda number: None,
     on_enough: Callable[[], None] = lambda: None,
 ) -> None:
     """Run a program, and fill in `run`. `on_enough` may end the process in place of `Enough`."""

@@ -44,7 +44,7 @@ def compare(
         if folder:
             folder.refresh()
         run = Run(scratch / f"run-{number}.steps")
-        run.path.with_suffix(".task").write_bytes(pickle.dumps((program, request, run)))
+        run.path.with_suffix(".task").write_bytes(pickle.dumps((program, request, run, folder)))
         variables = environment | request.variables
         return _execute(run, variables, folder, lambda step: progress(f"{label}: step {step}"))
 
@@ -52,6 +52,8 @@ def compare(
     if folder:  # name the user's files, and not their copies
         found.error = found.error and folder.translate_back(found.error)
         found.reason = found.reason and folder.translate_back(found.reason)
+        hidden = found.found.hidden
+        hidden |= {key: d._replace(site=folder.translate_back(d.site)) for key, d in hidden.items()}
         if difference := found.found.difference:
             found.found.difference = difference._replace(
                 site=folder.translate_back(difference.site)
@@ -67,7 +69,7 @@ def _execute(
     with log.open("wb") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.worker", run.path.with_suffix(".task")],
-            cwd=folder and folder.path,
+            cwd=folder.path if folder else None,
             env=variables,
             stdin=subprocess.PIPE,  # the worker ends when this closes, even if we are killed
             stdout=output,
@@ -84,8 +86,11 @@ def _execute(
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
+    last = log.read_text("utf-8", "replace").splitlines()[-_LINES_SHOWN:]
     if outcome.exists():
         finished: Run = pickle.loads(outcome.read_bytes())
+        if finished.error and "\nSystemExit" in finished.error:  # it has said why by itself
+            finished.error = "\n".join([*last, finished.error.splitlines()[-1]])
         return finished
     status = process.returncode
     how = (
@@ -93,5 +98,4 @@ def _execute(
         if status < 0
         else f"exited with status {status}"
     )
-    last = log.read_text("utf-8", "replace").splitlines()[-_LINES_SHOWN:]
     return dataclasses.replace(run, error="\n".join([*last, f"The process {how}."]))

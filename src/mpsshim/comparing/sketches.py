@@ -63,8 +63,8 @@ def of(array: Array) -> Sketch:
 
 
 def gap(first: Sketch, second: Sketch) -> float:
-    """The distance between two arrays; infinite if their sizes or their NaNs differ."""
-    if first.odd != second.odd or math.prod(first.shape) != math.prod(second.shape):
+    """The distance between two arrays; infinite if their shapes or their NaNs differ."""
+    if first.odd != second.odd or first.shape != second.shape:
         return math.inf
     return length(first.values - second.values)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from mpsshim.dtypes.hosted.tensor import Hosted
 from mpsshim.pytorch import internals, operands
 from mpsshim.pytorch.operands import CPU
 
+_LONGEST_RECORD = 32  # in a list up to this long, each number may mean something else
 _DEEPEST = 20  # a container may hold itself
 
 
@@ -43,6 +45,8 @@ def leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
         parts = ((f"[{key!r}]", item) for key, item in value.items())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = ((f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value))
+    elif isinstance(value, (types.SimpleNamespace, torch.distributions.Distribution)):
+        parts = ((f".{name}", item) for name, item in vars(value).items())
     elif isinstance(value, (set, frozenset)):
         value = sorted(value, key=repr)
     elif not isinstance(value, (Tensor, np.generic, type)) and hasattr(value, "__array__"):
@@ -51,7 +55,7 @@ def leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     elif hasattr(value, "toarray"):  # a sparse matrix of SciPy's
         value = value.toarray()
     if isinstance(value, (list, tuple)):
-        if value and all(isinstance(item, (int, float, complex, np.number)) for item in value):
+        if len(value) > _LONGEST_RECORD and all(isinstance(v, numbers.Complex) for v in value):
             value = np.array(value)
         else:
             parts = ((f"[{index}]", item) for index, item in enumerate(value))

@@ -12,8 +12,8 @@ GPU_UNUSED = (
     "written for CUDA, set MPSSHIM_CUDA=1."
 )
 NOTHING_FROM_GPU = (
-    "The GPU was never used for anything that was compared: no model ran or was trained on it, and "
-    "no value came back from it. Work in other processes is not seen."
+    "The GPU was never used for anything that was compared: its models stayed on the CPU, or "
+    "no value came back from the GPU. Work in other processes is not seen."
 )
 REFERENCE_ON_GPU = (
     'The CPU run used the GPU too, by a way on which "mps" cannot be read as the CPU, so there is '
@@ -24,13 +24,19 @@ ALL_HIDDEN = (
     "Nothing was compared: a change in the last digit alone changes this program's values "
     "altogether from the start, on the CPU too."
 )
+NAN_ON_CPU = "Nothing was compared: training gives NaNs from its first step, on the CPU too."
+RESULT_NOT_COMPARED = (
+    "Nothing of the function's result was compared. Return tensors, arrays, numbers or data frames, "
+    "with values that a change in the last digit does not change altogether."
+)
 _SUBJECTS = {
+    "course": "the course of the program",
     "output": "the output of {}",
     "loss": "the loss",
     "gradient": "the gradient of {}",
     "update": "the optimizer's update of {}",
     "parameter": "the value of {}",
-    "download": "a value that left the GPU",
+    "download": "a value that left the GPU or was read",
     "result": "{}",
 }
 
@@ -65,20 +71,22 @@ def cpu_runs_disagree(difference: Difference) -> str:
 
 def differs(difference: Difference) -> str:
     where = place(difference)
-    if math.isinf(difference.distance):
-        how = "is missing on the GPU, or has another size or other NaNs than on the CPU"
+    if difference.kind == "course":
+        how = "differs: that line runs more or less often than on the CPU"
+    elif math.isinf(difference.distance):
+        how = "is missing in one run, or has another size or other NaNs than on the CPU"
     else:
         band = f"{difference.band:.0e}" if difference.band else "nothing"
         how = f"is {difference.distance:.1e} away from the CPU's, relatively; rounding explains {band}"
-    others = f" {count(difference.others, 'other value')} of that step or run differ too."
-    return f"The first difference: {where} {how}.{others if difference.others else ''}"
+    others = f" With it, {count(difference.others, 'other value')} differed."
+    return f"{where} {how}.{others if difference.others else ''}"
 
 
 def extent(found: Judgement) -> str:
     """Over what the runs agree, and how closely."""
     first, least = digits(found.points[0].distance), digits(found.worst)
     if not found.steps:
-        return f"{count(found.values, 'value')} agree with the CPU's to {count(least, 'digit')}."
+        return f"{count(found.values, 'value')} agreed with the CPU's to {count(least, 'digit')}."
     later = f" at the first step, and to {least} or more throughout" if least < first else ""
     return (
         f"Over {count(found.steps, 'step')}, the losses, gradients and updated parameters are as "
@@ -91,6 +99,8 @@ def reach(found: Judgement) -> str:
     smallest = max(MARGIN * found.points[0].band, FLOOR)
     seen = f"A relative error of about {smallest:.0e} or more would have shown"
     seen += " at the first step." if found.steps else "."
+    if found.is_nan:
+        return f"{seen} From step {found.hidden_from} the parameters have NaNs, on the CPU too."
     if found.hidden_from:
         return f"{seen} Beyond step {found.hidden_from - 1}, rounding alone hides everything."
     return f"{seen} Rounding hid none of these steps." if found.steps else seen

@@ -13,7 +13,9 @@ from mpsshim.comparing import roles
 
 
 def main(task: Path) -> None:
-    program, request, run = pickle.loads(task.read_bytes())
+    program, request, run, folder = pickle.loads(task.read_bytes())
+    if folder:  # a package in the folder may write beside itself
+        sys.path[:] = map(folder.translate, sys.path)
     threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     own, ticks = os.getpid(), task.with_suffix(".ticks").open("ab", buffering=0)
@@ -36,6 +38,7 @@ def _run(program: list[str]) -> None:
         sys.argv[:] = program
         sys.path[0] = os.path.dirname(os.path.realpath(program[0]))
         runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
+    threading._shutdown()  # type: ignore[attr-defined]  # waits for its threads, as an exit does
 
 
 def _end_with_parent(pipe: int) -> None:
