@@ -85,7 +85,7 @@ def _keep_bindings(stack: contextlib.ExitStack, function: types.FunctionType) ->
 @contextlib.contextmanager
 def _lent_tensor(t: Tensor, on_gpu: bool, memories: dict[int, Any]) -> Iterator[None]:
     """Point a tensor at a copy of its memory, which tensors that share memory share too."""
-    kind: Any = type(t)
+    kind = type(t)
     with internals.without_torch_function():
         data, gradient = subclasses.DATA.__get__(t), t.grad if t.is_leaf else None
         needs_gradient = t.requires_grad
@@ -95,7 +95,7 @@ def _lent_tensor(t: Tensor, on_gpu: bool, memories: dict[int, Any]) -> Iterator[
             if gradient is not None:
                 t.grad = internals.plain_to(gradient.detach(), t.device, copy=True)
         if isinstance(t, Hosted) and not on_gpu:
-            t.__class__ = t.plain_class
+            t.__class__ = t.plain_class  # type: ignore[assignment]
     try:
         yield
     finally:

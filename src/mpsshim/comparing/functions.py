@@ -96,6 +96,8 @@ def _apart(function: object, request: Request, folder: folders.Copy | None) -> I
         stack.callback(random.setstate, random.getstate())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        strictness = torch.get_deterministic_debug_mode()
+        stack.callback(torch.set_deterministic_debug_mode, strictness)
         stack.callback(_restore_default_device, torch.empty(0).device)
         stack.callback(setattr, logging.root, "handlers", list(logging.root.handlers))
         if pyro := sys.modules.get("pyro"):  # a function may clear its store, and fill it again

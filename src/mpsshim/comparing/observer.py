@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import LBFGS
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -208,7 +209,8 @@ class Observer:
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if sys._getframe(1) is not self._stepping:
             return
-        if any(map(callable, (*args[1:], *kwargs.values()))):
+        # LBFGS can converge within one step, and then leaves gradients that are mere rounding.
+        if any(map(callable, (*args[1:], *kwargs.values()))) and not isinstance(optimizer, LBFGS):
             self._note_gradients(optimizer)
         site = _line()
         for parameter, before in self._before:
