@@ -1,6 +1,7 @@
 import json
 import sys
 
+import pytest
 import torch
 from helpers import SIMULATED, f64, mps, recorded, run, script
 
@@ -81,3 +82,37 @@ def test_the_program_can_name_the_report_itself(tmp_path):
     run(code, cwd=tmp_path)
     (path,) = tmp_path.iterdir()
     assert [event["count"] for event in json.loads(path.read_text())["events"]] == [1]
+
+
+@pytest.mark.slow
+def test_nothing_appears_beside_the_report_before_the_program_ends(tmp_path):
+    code = """
+        import os, subprocess, sys, torch
+        child = "import torch; torch.ones(1).double().to('mps')"
+        subprocess.run([sys.executable, "-c", child], check=True)
+        assert not os.listdir()
+        os.makedirs("run")
+    """
+    run(code, cwd=tmp_path, MPSSHIM=1, MPSSHIM_REPORT="run/report.json")
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["report.json"]
+    assert json.loads((tmp_path / "run/report.json").read_text())["events"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("can_replace", [True, False])
+def test_a_failed_write_leaves_the_earlier_report(can_replace, tmp_path):
+    (report := tmp_path / "report.json").write_text('{"events": []}')
+    code = f"""
+        import errno, os, resource, torch
+
+        def refuse(*paths):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))
+            raise OSError(errno.EBUSY, "it is a mount point")
+
+        if {can_replace}:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))
+        else:
+            os.replace = refuse
+    """
+    assert "cannot be written" in run(code, MPSSHIM=1, MPSSHIM_REPORT=report).stderr
+    assert list(tmp_path.iterdir()) == [report] and report.read_text() == '{"events": []}'

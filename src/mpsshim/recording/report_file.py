@@ -1,6 +1,7 @@
 """Read and write the file that `MPSSHIM_REPORT` names."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -8,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mpsshim.recording.events import Event
+
+# Its folder is closed to us, or the file is mounted by itself, as into a container.
+_ONLY_THE_FILE_IS_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)
 
 
 def is_stream(path: str) -> bool:
@@ -43,11 +47,29 @@ def write_text(path: str, text: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, draft)
         os.replace(draft, path)
-    except OSError:  # the file may be writable although its folder is not
-        Path(path).write_text(text, "utf-8")
+    except OSError as error:
+        if error.errno not in _ONLY_THE_FILE_IS_WRITABLE or not os.path.isfile(path):
+            raise
+        _overwrite(path, text.encode())
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+def _overwrite(path: str, new: bytes) -> None:
+    """Write over a file, and put its contents back if that fails. They need no further space."""
+    old = Path(path).read_bytes()
+    try:
+        _write_from_start(path, new)
+    except OSError:
+        _write_from_start(path, old)
+        raise
+
+
+def _write_from_start(path: str, data: bytes) -> None:
+    with open(path, "r+b") as file:
+        file.write(data)
+        file.truncate()
 
 
 def is_open_as(path: str | Path, descriptor: int) -> bool:

@@ -1,6 +1,7 @@
 """The folder in which the processes of one run keep their journals. The last to leave removes it."""
 
 import contextlib
+import hashlib
 import os
 import sys
 from collections.abc import Iterator
@@ -16,14 +17,13 @@ if sys.platform != "win32":
 def choices(report: str | None) -> list[str]:
     """Where a new run may keep its journals, the best first. None of them is made.
 
-    All processes that write one report, related or not, share the folder beside it. The cache comes
-    before the temporary folder because `sweep` may clear what a kill leaves there.
+    None is among the user's files. All processes that write one report, related or not, share the
+    folder in the cache. That comes first because `sweep` may clear what a kill leaves there.
     """
-    name = os.urandom(8).hex()
+    own = os.urandom(8).hex()
+    shared = hashlib.sha256(os.fsencode(report)).hexdigest()[:16] if report else own
     temporary = os.environ.get("TMPDIR") or "/tmp"  # `tempfile` would try it by writing a file
-    folders = [_runs() / name, Path(temporary, f"mpsshim-{name}").absolute()]
-    if report:
-        folders.insert(0, Path(report).with_name(f".{Path(report).name}.mpsshim"))
+    folders = [_runs() / shared, Path(temporary, f"mpsshim-{own}").absolute()]
     return [str(folder) for folder in folders if folder.is_absolute()]
 
 
