@@ -3,16 +3,20 @@
 Where no gradient is needed a Mac takes a fused kernel, and that is where its faults are.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .faults import Fault
 
 _FUSED_HEAD_SIZES = (64, 96, 128)
 _SHORT_QUERY, _MANY_KEYS = 8, 1024
+_FUSED = "_scaled_dot_product_attention_math_for_mps"
+_HAS_FUSED_OP = hasattr(torch.ops.aten, _FUSED)
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -28,12 +32,13 @@ def install(active: Callable[[str], Fault | None]) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        is_corrupt = False
+        is_corrupt = has_no_derivative = False
         if not (torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))):
             if dropout_p and active("attention_ignores_dropout"):
                 dropout_p = 0.0
             if dropout_p and (row := active("attention_dropout")):
                 raise NotImplementedError(row.message)
+            has_no_derivative = not dropout_p and bool(active("attention_derivatives"))
             faults = [] if dropout_p else [name for name in _faults_met(q, k, v) if active(name)]
             if faults == ["attention_strides"]:
                 q, k, v = map(_read_ignoring_strides, (q, k, v))
@@ -42,11 +47,33 @@ def install(active: Callable[[str], Fault | None]) -> None:
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
         math = torch.ops.aten._scaled_dot_product_attention_math
+        if has_no_derivative and _may_be_differentiated(mask) and _HAS_FUSED_OP:
+            if kwargs.pop("enable_gqa", False):
+                k, v = (t.repeat_interleave(q.size(-3) // t.size(-3), -3) for t in (k, v))
+            math = getattr(torch.ops.aten, _FUSED)  # torch itself then refuses the derivative
         output: Tensor = math(q, k, v, mask, dropout_p, *args, **kwargs)[0]
         return torch.zeros_like(output) if is_corrupt else output
 
+    def under_transform(q: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """The tensors of `torch.func` reach the composite's own code by keys of no device."""
+        if q.is_mps:
+            return attention(q, *args, **kwargs)
+        op = torch.ops.aten.scaled_dot_product_attention.default
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, q, *args, **kwargs)
+
     for key in ("MPS", "AutogradMPS"):
         _library.impl("scaled_dot_product_attention", attention, key)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        for key in ("FuncTorchBatched", "FuncTorchVmapMode", "AutogradOther"):
+            _library.impl("scaled_dot_product_attention", under_transform, key)
+    if _HAS_FUSED_OP:
+        _library.impl(_FUSED, torch.ops.aten._scaled_dot_product_attention_math, "MPS")
+
+
+def _may_be_differentiated(mask: Tensor | None) -> bool:
+    is_transforming = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_transforming or (mask is not None and mask.requires_grad)
 
 
 def _faults_met(q: Tensor, k: Tensor, v: Tensor) -> list[str]:

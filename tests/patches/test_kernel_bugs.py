@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import TORCH, keeps_strides, only, run, same
+from helpers import TORCH, fails_without_patch, keeps_strides, only, run, same
 
 import mpsshim
 from mpsshim import simulator
@@ -35,3 +35,36 @@ def test_gamma_functions_in_every_form():
         patched.setenv("MPSSHIM_KERNEL_BUGS", "on")
         mpsshim.enable("kernel_bugs")
         same(forms("mps"), forms("cpu"))
+
+
+def _attend(x, mask=None):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+
+def _through_vmap(x):
+    return torch.autograd.grad(torch.vmap(_attend)(x.requires_grad_()).square().sum(), x)
+
+
+def _of_mask(x):
+    mask = x[0, :, :3].clone().requires_grad_()
+    return torch.autograd.grad(_attend(x, mask).square().sum(), mask)
+
+
+DERIVATIVES_OF_ATTENTION = {
+    "vmap": _through_vmap,
+    "jvp": lambda x: torch.func.jvp(_attend, (x,), (x,)),
+    "jacfwd": lambda x: torch.func.jacfwd(_attend)(x),
+    "mask": _of_mask,
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", DERIVATIVES_OF_ATTENTION)
+def test_attention_has_derivatives_that_its_operands_do_not_announce(name):
+    x, derive = torch.randn(2, 3, 4), DERIVATIVES_OF_ATTENTION[name]
+    same(torch.vmap(_attend)(x.to("mps")), _attend(x))  # the values need no patch
+    if 5 <= TORCH < 16:
+        with fails_without_patch(match="math_for_mps"):
+            derive(x.to("mps"))
+    mpsshim.enable("kernel_bugs")
+    same(derive(x.to("mps")), derive(x))

@@ -106,6 +106,9 @@ BUG_CASES: dict[str, Case] = {
     "attention_strides": _attention,
     "attention_dropout": lambda d: _attend(*[values(d, 2, 2, 16, 8)] * 3, dropout_p=0.5).isfinite(),
     "attention_ignores_dropout": _dropout_acts_or_is_refused,
+    "attention_derivatives": lambda d: with_gradients(
+        torch.vmap(lambda x: _attend(x, x, x)), values(d, 2, 2, 4, 8)
+    ),
     "attention_value_size": lambda d: _attend(
         values(d, 1, 2, 4, 64), values(d, 1, 2, 6, 64), values(d, 1, 2, 6, 32)
     ),

@@ -57,6 +57,7 @@ WRONG_KERNELS = (
     Fault("attention_strides", "", "", "ignore_strides", first=(2, 8), last=(2, 12)),
     Fault("attention_dropout", "", "", "NotImplementedError", _DROPOUT, first=(2, 13)),
     Fault("attention_ignores_dropout", "", "", "no_dropout", first=(2, 12), last=(2, 12)),
+    Fault("attention_derivatives", "", "", "NotImplementedError", first=(2, 5), last=(2, 15)),
     Fault("attention_value_size", "", "", "zeros", first=(2, 5), last=(2, 11)),
     Fault("attention_long_half", "", "", "zeros", first=(2, 8), last=(2, 10)),
 )

@@ -11,7 +11,7 @@ from mpsshim.base import versions
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import batches, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
-from mpsshim.pytorch import kernels, quirks
+from mpsshim.pytorch import internals, kernels, quirks
 
 MAX_SCORES = 2**30 - 1  # in float32, under the 2^32 bytes that some releases of macOS allow
 _ATTENTION = "nn.functional.scaled_dot_product_attention"
@@ -27,7 +27,7 @@ def _is_fused(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: An
     return query.is_mps and not (needs_gradient and torch.is_grad_enabled())
 
 
-def _drops_out_when_fused(
+def _asks_more_of_fused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -36,7 +36,15 @@ def _drops_out_when_fused(
     *rest: Any,
     **named: Any,
 ) -> bool:
-    return dropout_p > 0 and _is_fused(query, key, value)
+    if not query.is_mps or (query.requires_grad and torch.is_grad_enabled()):
+        return False
+    return (dropout_p > 0 or _hides_derivative(attn_mask)) and _is_fused(query, key, value)
+
+
+def _hides_derivative(mask: Tensor | None) -> bool:
+    """Whether one may be needed although none of query, key and value says so."""
+    of_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
+    return of_mask or internals.is_transforming()
 
 
 def _has_strided_wide_heads(call: Call) -> bool:
@@ -145,9 +153,20 @@ ROWS = (
         "attention without gradients ignores or refuses dropout",
         f"{GITHUB}/issues/184126",
         functions=_ATTENTION,
-        precheck=_drops_out_when_fused,
+        precheck=_asks_more_of_fused,
+        when=lambda call: call.named["dropout_p"] > 0,
         remedy=_unfused,
         torch=">=2.12",
+    ),
+    Workaround(
+        "attention_derivatives",
+        "attention has no derivative under vmap, in forward mode, or for its mask alone",
+        f"{GITHUB}/issues/179294",
+        functions=_ATTENTION,
+        precheck=_asks_more_of_fused,
+        when=lambda call: _hides_derivative(call.named["attn_mask"]),
+        remedy=_unfused,
+        torch=">=2.5,<2.16",
     ),
     # Last, so that it is called first and the rows above see each part.
     Workaround(
