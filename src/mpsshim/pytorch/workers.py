@@ -1,7 +1,9 @@
 """The private torch names that work with other processes needs, looked up as in `internals.py`."""
 
+import contextlib
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +19,7 @@ _is_in_bad_fork = find(PART, "mps:_is_in_bad_fork")
 state_of = find(PART, "_utils:_get_obj_state")
 _set_attributes = find(PART, "_utils:_set_obj_state")
 _swap_contents = find(PART, ":_C._swap_tensor_impl")
+_without_transforms = find(PART, ":_C._DisableFuncTorch")
 NEW_SHARED_STORAGE = place(PART, ":UntypedStorage._new_shared")
 PIN_BATCH = place(PART, "utils.data._utils.pin_memory:pin_memory")
 
@@ -46,6 +49,19 @@ def is_collecting_results() -> bool:
     thread = threading.current_thread()
     code = getattr(thread, "_target", None) or type(thread)
     return getattr(code, "__qualname__", "") in ("Pool._handle_results", "_ExecutorManagerThread")
+
+
+def feeds_by_forking_pickler(queue: object) -> bool:
+    """Whether a queue pickles as multiprocessing's own does, which a subclass may change."""
+    standard = sys.modules["multiprocessing.queues"].Queue
+    return all(getattr(type(queue), n) is getattr(standard, n) for n in ("_start_thread", "_feed"))
+
+
+@contextlib.contextmanager
+def as_in_a_new_thread() -> Iterator[None]:
+    """Make tensors that take nothing from the caller's inference mode, transform or other mode."""
+    with torch.inference_mode(False), _without_transforms(), internals.without_dispatch_modes():
+        yield
 
 
 def become(t: Tensor, other: Tensor) -> None:

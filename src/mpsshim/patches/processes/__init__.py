@@ -8,7 +8,15 @@ from multiprocessing.reduction import ForkingPickler
 
 import torch
 
-from mpsshim.patches.processes import forks, loaders, pickling, receivers, senders, shared_memory
+from mpsshim.patches.processes import (
+    dask,
+    forks,
+    loaders,
+    pickling,
+    receivers,
+    senders,
+    shared_memory,
+)
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import first_use, internals, workers
 
@@ -20,6 +28,7 @@ def apply(edits: Edits) -> None:
     senders.install(first_use.deferred(edits))
     receivers.install(edits)
     loaders.install(edits)
+    dask.install(edits)
     internals.optional(edits, "Python kernels", forks.install)
 
 

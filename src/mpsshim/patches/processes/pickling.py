@@ -61,17 +61,18 @@ def _dump(pickler: Any, obj: object, /) -> None:
     if not isinstance(file, io.BytesIO):
         return pickle.Pickler.dump(pickler, obj)
     start, items = file.tell(), list[cargo.Item]()
-    pickler.mpsshim_items = items
+    pickler.mpsshim_items, pickler.mpsshim_met_mps = items, False
     try:
         pickle.Pickler.dump(pickler, obj)
     finally:
         del pickler.mpsshim_items
-    if not items:
+    if not pickler.mpsshim_met_mps:
         return
-    blocks = cargo.pack(items)
-    _record(sum(len(block.data) for block in blocks))
+    if blocks := cargo.pack(items):
+        _record(sum(len(block.data) for block in blocks))
     file.seek(start)
-    envelope = Unpickled(_open, blocks, file.read())
+    # It names torch first: imported from this module, torch would find the patch half loaded.
+    envelope = Unpickled(operator.getitem, (Tensor, Unpickled(_open, blocks, file.read())), 1)
     file.seek(start)
     file.truncate()
     pickler.clear_memo()
@@ -107,6 +108,7 @@ def _reduce(pickler: Any, obj: Any) -> Any:
     items = getattr(pickler, "mpsshim_items", None)
     if items is None:  # what has gone to this file cannot be put into an envelope
         return pickle.loads, (bytes(ForkingPickler.dumps(obj)),)
+    pickler.mpsshim_met_mps = True
     with internals.without_torch_function():
         return _reduce_tensor(obj, items, pickler.dispatch_table)
 

@@ -68,7 +68,7 @@ def upload() -> None:
     """Make every awaited tensor the real one. After a failure, the rest are still awaited."""
     if not _waiting:
         return
-    with cargo.lock:
+    with cargo.lock, workers.as_in_a_new_thread():
         while _waiting:
             awaited, make = _waiting[-1]
             workers.become(awaited, make())

@@ -17,6 +17,7 @@ from torch import Tensor
 from mpsshim.patches.processes import pickling
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
+from mpsshim.pytorch import workers
 from mpsshim.recording import callsites
 
 # What these refer to is not pickled with them.
@@ -77,6 +78,8 @@ def _copied(obj: object) -> object:
 
 
 def _put(put: Function, queue: Any, /, obj: object, *args: Any, **kwargs: Any) -> Any:
+    if not workers.feeds_by_forking_pickler(queue):  # loky's has a pickler of its own
+        return put(queue, obj, *args, **kwargs)
     obj = _copied(obj)
     if type(obj) is _Pickled and obj.error is not None:
         if torch.utils.data.get_worker_info() is None:
