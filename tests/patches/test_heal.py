@@ -190,7 +190,8 @@ def test_it_says_how_many_calls_of_how_many_kinds_it_checked():
     for _ in range(10):
         x.exp(), x.sin(), torch.rand_like(x)
     report, words = mpsshim.report(), "heal compared 6 calls of 2 kinds with the CPU, and found"
-    assert report.to_dict()["checked"] == {"calls": 6, "kinds": 2} and report.events == []
+    assert report.to_dict()["checked"] == {"calls": 6, "kinds": 2, "unjudged": 0}
+    assert report.events == []
     for text in (report.summary(), repr(report), report._repr_html_()):
         assert f"{words} no fault" in text
     with planted(("cos", scaled(2))):

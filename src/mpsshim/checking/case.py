@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mpsshim.checking import transfers
 from mpsshim.checking.transfers import span, unexpanded
-from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import CPU, Args, Kwargs
 
@@ -152,10 +152,7 @@ class Case:
 
 def can_hold(value: object) -> bool:
     """Whether every tensor in a value has values in memory, of a dtype that the CPU can compare."""
-    return all(
-        t.dtype in _DTYPES and operands.has_values(t) and not internals.is_zero_tensor(t)
-        for t in operands.tensors(value)
-    )
+    return all(t.dtype in _DTYPES and operands.has_values(t) for t in operands.tensors(value))
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

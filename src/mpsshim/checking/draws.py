@@ -36,6 +36,12 @@ def are_implausible(case: Case, drawn: object) -> bool:
     return distance > math.sqrt(math.log(2 / _FALSE_ALARM_RATE) / len(mine))
 
 
+def may_be_nan(case: Case) -> bool:
+    """Whether a fill's own parameters account for NaN: one is not finite in the target's dtype."""
+    numbers = [value for value in case.named.values() if isinstance(value, float)]
+    return not torch.tensor(numbers, dtype=case.args[0].dtype, device=CPU).isfinite().all()
+
+
 def _on_cpu(case: Case, like: Tensor) -> Tensor | None:
     generator = torch.Generator(CPU).manual_seed(0)
     if standard := _STANDARD.get(case.name.removesuffix("_like")):

@@ -9,7 +9,7 @@ from mpsshim.checking.mode import Handler, Watcher
 from mpsshim.ops import forced
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.shared_edits import shared
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import compiler, internals
 
 _watcher: Watcher
 
@@ -26,6 +26,7 @@ def watch(edits: Edits, handler: Handler) -> None:
 def _enter(edits: Edits) -> None:
     global _watcher
     edits.stays = True  # the mode stays on in a pause, and passes every op through
+    compiler.never_compile(Watcher.__torch_dispatch__)
     _watcher = Watcher()
     _watcher.__enter__()  # type: ignore[no-untyped-call]
     edits.on_undo(functools.partial(_leave, _watcher))

@@ -85,14 +85,16 @@ class Watcher(LightDispatchMode):
             if may_copy(op):
                 self._copying.add(id(op))
         try:
-            if types or pause.is_on or self._thread.is_paused:
+            if types or not isinstance(op, OpOverload):
+                return op(*args, **(kwargs or {}))
+            with internals.without_torch_function():  # C++ made the call, and would ask no subclass
+                is_watching = not (pause.is_on or self._thread.is_paused)
+                if computes and is_watching:
+                    return self._chain(op, args, kwargs or {})
+                if id(op) in self._copying and is_watching and self._handlers:
+                    parts = internals.Key.CompositeImplicitAutograd
+                    return self.run(internals.call_kernel, op, parts, *args, **(kwargs or {}))
                 return op(*args, **kwargs) if kwargs else op(*args)
-            if computes:
-                return self._chain(op, args, kwargs or {})
-            if id(op) in self._copying and self._handlers:
-                parts = internals.Key.CompositeImplicitAutograd
-                return self.run(internals.call_kernel, op, parts, *args, **(kwargs or {}))
-            return op(*args, **kwargs) if kwargs else op(*args)
         except RuntimeError:
             # Most ops refuse numbers alone, as which the constants of a traced graph arrive.
             if not isinstance(op, OpOverload) or list(operands.tensors(args)):
@@ -103,8 +105,4 @@ class Watcher(LightDispatchMode):
         return op(*rewrapped, **(kwargs or {}))
 
 
-@contextlib.contextmanager
-def hidden() -> Iterator[None]:
-    """Keep a check's own ops from other modes and from tensor subclasses."""
-    with internals.without_torch_function(), internals.without_dispatch_modes():
-        yield
+hidden = internals.without_dispatch_modes  # keeps a check's own ops from other modes

@@ -37,9 +37,10 @@ class Pattern:
     Those of a backward pass are apart, so that the forward pass does not use up their checks.
     """
 
-    __slots__ = ("_calls", "_due", "_is_new", "checks", "remedy")
+    __slots__ = ("_calls", "_due", "_is_new", "can_be_judged", "checks", "remedy")
 
-    def __init__(self) -> None:
+    def __init__(self, can_be_judged: bool = True) -> None:
+        self.can_be_judged = can_be_judged
         self._calls = self._due = self.checks = 0
         self._is_new = False
         self.remedy: Any = None
@@ -77,19 +78,19 @@ class Patterns:
         self._by_class: dict[tuple[object, ...], Pattern] = {}
 
     def of(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Pattern | None:
-        """The call's pattern; None if it cannot be checked, or has nothing to do with MPS."""
+        """The call's pattern; None if it has nothing to do with MPS."""
         parts: list[object] = [id(op), internals.is_in_backward()]
-        with internals.without_torch_function():
-            try:
-                _describe(args, parts)
-                if kwargs:
-                    parts += kwargs
-                    _describe(kwargs.values(), parts)
-                return self._by_signature[tuple(parts)]
-            except KeyError:
-                pattern = self._classify(op, args, kwargs)
-            except (RuntimeError, TypeError):  # it has no strides, or its sizes are symbolic
-                return None
+        try:
+            _describe(args, parts)
+            if kwargs:
+                parts += kwargs
+                _describe(kwargs.values(), parts)
+            return self._by_signature[tuple(parts)]
+        except KeyError:
+            pattern = self._classify(op, args, kwargs)
+        except (RuntimeError, TypeError):  # it has no strides, or its sizes are symbolic
+            is_on_mps = any(t.is_mps for t in operands.tensors((args, kwargs)))
+            return Pattern(can_be_judged=False) if is_on_mps else None
         if pattern is not None:
             pattern.count_signature()
         if len(self._by_signature) > _MOST_SIGNATURES:
@@ -105,8 +106,10 @@ class Patterns:
         found = list(operands.tensors((args, kwargs)))
         on_mps = any(t.is_mps for t in found) or operands.names_mps(kwargs.get("device"))
         layouts = {kwargs.get("layout") or torch.strided, *(t.layout for t in found)}
-        if not (on_mps and can_rerun(op) and layouts == {torch.strided}):
+        if not on_mps or op is FROM_DATA:
             return None
+        if not (can_rerun(op) and layouts == {torch.strided}):
+            return Pattern(can_be_judged=False)
         classes = (*map(_class_of, args), *kwargs, *map(_class_of, kwargs.values()))
         key = (id(op), internals.is_in_backward(), *classes)
         return self._by_class.setdefault(key, Pattern())

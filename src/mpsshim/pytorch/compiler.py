@@ -46,6 +46,18 @@ def stages() -> Stages:
     return found
 
 
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep the compiler out of a function that C++ calls between graphs, and out of its callees.
+
+    `torch.compiler.disable` would import the compiler, and add to each call. A release that lacks
+    these names compiles nothing under a dispatch mode.
+    """
+    frames: Any = sys.modules.get("torch._C._dynamo.eval_frame")
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def is_symbolic(t: Tensor) -> bool:
     """Whether this is one of the tensors without values that the compiler traces with."""
     return isinstance(t, (_FakeTensor, _FunctionalTensor))

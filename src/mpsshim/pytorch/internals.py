@@ -30,6 +30,7 @@ Part = Literal[
     "other packages' ops",
     "private functions",
     "generators",
+    "containers",
     "the default device",
     "the identity of wrapped functions",
     "exact float64",
@@ -116,6 +117,7 @@ TensorBase: Any = Tensor.__base__
 plain_to: Callable[..., Tensor] = TensorBase.to  # `Tensor.to` without any wrapper
 PARSE_TO = place("conversions", ":_C._nn._parse_to")
 without_torch_function = find("conversions", ":_C.DisableTorchFunction", contextlib.nullcontext)
+COPY_EACH = place("conversions", ":_foreach_copy_")
 CONVERT_STATE = place("conversions", "nn:Module._apply")[1]
 
 
@@ -145,6 +147,8 @@ def version_of(t: Tensor) -> int:
 
 _is_transformed = find("the precision check", ":_C._functorch.is_functorch_wrapped_tensor")
 _is_functional = find("the precision check", ":_is_functional_tensor")
+# Forward mode's zeros, which have no memory.
+is_zero_tensor = find("the precision check", ":Tensor._is_zerotensor", lambda t: False)
 _tracing_state = find("the precision check", ":_C._get_tracing_state")
 _transforms_active = find("the precision check", ":_C._are_functorch_transforms_active")
 _dispatch_modes = find("the precision check", ":_C._len_torch_dispatch_stack")
@@ -246,7 +250,6 @@ else:
 current_mode = find("dispatch modes", "utils._python_dispatch:_get_current_dispatch_mode")
 count_modes = find("dispatch modes", ":_C._len_torch_dispatch_stack")
 push_mode = find("dispatch modes", ":_C._push_on_torch_dispatch_stack")
-is_zero_tensor = find("dispatch modes", ":Tensor._is_zerotensor")  # zeros that have no memory
 pop_mode = find("dispatch modes", ":_C._pop_torch_dispatch_stack")
 
 
@@ -306,11 +309,12 @@ further_rebinders.append(_replace_native_function)
 
 # The rest
 
+pytree_nodes = find("containers", "utils._pytree:SUPPORTED_NODES", {})
 mps_generator = find("generators", "mps:_get_default_mps_generator")
 DEFAULT_DEVICE_CONTEXT = place("the default device", "utils._device:DeviceContext.__init__")
 device_constructors = find("the default device", "utils._device:_device_constructors", set)
 NO_TORCH_FUNCTION = nn.Parameter.__torch_function__  # what a subclass sets in order to opt out
-HOOKS_ATTRIBUTE = "_backward_hooks"  # only ever compared with
+HOOKS_ATTRIBUTE = "_backward_hooks"
 SCALER_SCALE = "_scale"  # read only from releases that are finished: those before 2.8
 
 

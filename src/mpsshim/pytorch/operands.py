@@ -1,5 +1,6 @@
 """Walk the tensors among a call's arguments, and tell which of them the call writes."""
 
+import copy
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -57,12 +58,20 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def rebuilt(container: Any, items: list[Any]) -> Any:
     """A tuple, list or dict of the same class, with other items or values."""
-    if isinstance(container, dict):
-        copy = container.copy()
-        copy.update(zip(container, items, strict=True))
-        return copy
-    is_named_tuple = hasattr(container, "_fields")
-    return type(container)(*items) if is_named_tuple else type(container)(items)
+    kind = type(container)
+    if kind is tuple or kind is list:
+        return kind(items)
+    if (node := internals.pytree_nodes.get(kind)) is not None:
+        return node.unflatten_fn(items, node.flatten_fn(container)[1])
+    if isinstance(container, tuple):  # a subclass's own constructor may take any arguments
+        made: Any = tuple.__new__(kind, items)
+        getattr(made, "__dict__", {}).update(getattr(container, "__dict__", {}))
+        return made
+    made = copy.copy(container)
+    keys = container if isinstance(container, dict) else range(len(container))
+    for key, item in zip(keys, items, strict=True):
+        made[key] = item
+    return made
 
 
 def nbytes(value: Any) -> int:
@@ -91,11 +100,12 @@ def memory_of(t: Tensor) -> torch.UntypedStorage | None:
 
 
 def has_values(t: Tensor) -> bool:
-    """Whether its values can be looked at: it is no fake, meta, sparse or batched tensor."""
+    """Whether its values can be looked at: it is no fake, meta, sparse, batched or zero tensor."""
     return (
         type(t).__torch_dispatch__ is Tensor.__torch_dispatch__
         and t.layout is torch.strided
         and not (t.is_meta or t.is_nested or internals.hides_values(t))
+        and not internals.is_zero_tensor(t)
     )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from mpsshim.base import settings
 from mpsshim.base.stderr import say, warn
-from mpsshim.checking import answers, reproduction, rerun
+from mpsshim.checking import aliases, answers, patterns, reproduction, rerun
 from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.mode import Proceed, hidden
 from mpsshim.checking.patterns import Pattern, Patterns
@@ -34,8 +34,12 @@ class Healer:
             return op(*args, **kwargs)
         if not pattern.count_call():
             try:
-                remedy = pattern.remedy
-                return op(*args, **kwargs) if remedy is None else remedy.call(op, args, kwargs)
+                if (remedy := pattern.remedy) is None:
+                    return op(*args, **kwargs)
+                with hidden():
+                    copyable = aliases.merged(op, args, kwargs)
+                if copyable is not None:
+                    return remedy.call(op, *copyable)
             except Exception as error:
                 may_have_written = operands.targets(op, args, kwargs) or operands.side_outputs(
                     op, args, kwargs
@@ -47,15 +51,24 @@ class Healer:
     def _checked(self, pattern: Pattern, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         current = pattern.remedy or remedies.NONE
         with hidden():
+            copyable = aliases.merged(op, args, kwargs) if pattern.can_be_judged else None
+        if copyable is None:
+            checks.count_unjudged(PATCH)
+            return op(*args, **kwargs)
+        args, kwargs = copyable
+        with hidden():
             if not can_hold((args, kwargs)):
                 question = None
             elif question := _ask_cpu(Case.of(op, args, kwargs), pattern):
                 on_scratch = [] if pattern.checks else probes.for_question(question)
                 ladder = remedies.to_try(current, args, kwargs)
         if question is None:
+            checks.count_unjudged(PATCH)
             return current.call(op, args, kwargs)
         if question.expected is not None:
             checks.count(pattern)
+        elif not patterns.is_random(op, args, kwargs):
+            checks.count_unjudged(PATCH)
         first: Fault | None = None
         for remedy in ladder:
             fault = next(filter(None, (trial.on_scratch(p, remedy) for p in on_scratch)), None)
@@ -64,8 +77,6 @@ class Healer:
                 if fault is None:
                     break
                 trial.restore(question.case, args, kwargs)
-                if fault.is_refusal and _writes_what_it_reads(op, args, kwargs):
-                    return current.call(op, args, kwargs)
             first = first or fault
             if fault.is_refusal and _mixes_devices(question.case):
                 return current.call(op, args, kwargs)
@@ -119,16 +130,6 @@ def _ask_cpu(case: Case, pattern: Pattern) -> Question | None:
     except Exception:
         pass  # the program's own mistake, which the device is about to report
     return None
-
-
-def _writes_what_it_reads(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    """Whether torch may rightly refuse the call for an overlap, which a case's copies do not have."""
-    given = list(operands.tensors((args, kwargs)))
-    return any(
-        t is not target and operands.share_memory(t, target)
-        for target in operands.targets(op, args, kwargs)
-        for t in given
-    )
 
 
 def _mixes_devices(case: Case) -> bool:

@@ -12,7 +12,7 @@ from mpsshim.checking.mode import hidden
 from mpsshim.checking.transfers import unexpanded
 from mpsshim.dtypes import policy
 from mpsshim.patches.heal.remedies import Remedy
-from mpsshim.pytorch import errors
+from mpsshim.pytorch import errors, operands
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs
 
 
@@ -64,7 +64,7 @@ def for_real(
             case, f"refused a call that the CPU accepts ({message})", is_refusal=True
         )
     with hidden():
-        if marked is not None and marked.isnan().any():
+        if marked is not None and marked.isnan().any() and not draws.may_be_nan(case):
             return result, Fault(Case.of(case.op, args, kwargs), "left its target unwritten")
         if not can_hold(result):
             return result, None
@@ -96,7 +96,8 @@ def _upload(operand: Operand) -> Tensor:
 
 def _mark_random_fill(case: Case, args: Args) -> Tensor | None:
     """Put NaN in the target of a fill such as `normal_`: its values can be checked no other way."""
-    is_fill = case.name.endswith("_") and len(case.operands) == 1 and "dropout" not in case.name
+    reads_none = len(list(operands.tensors((case.args, case.kwargs)))) == 1
+    is_fill = case.name.endswith("_") and reads_none and "dropout" not in case.name
     if not (is_fill and patterns.is_random(case.op, case.args, case.kwargs)):
         return None
     if case.name == "rrelu_" or not args[0].is_floating_point():  # the former reads its target

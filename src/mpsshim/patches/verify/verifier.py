@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from mpsshim.checking import answers, comparison, install, rerun
+from mpsshim.checking import aliases, answers, comparison, install, rerun
 from mpsshim.checking.case import Case, can_hold
 from mpsshim.checking.mode import Proceed, hidden
-from mpsshim.checking.patterns import Patterns
+from mpsshim.checking.patterns import Patterns, is_random
 from mpsshim.patches.verify import findings
 from mpsshim.patches.verify.nans import NanWatch
 from mpsshim.patching.edits import Edits
@@ -15,6 +15,7 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
+from mpsshim.recording import checks
 
 
 class Verifier:
@@ -35,31 +36,38 @@ class Verifier:
 
     def _handle(self, proceed: Proceed, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         with hidden():
-            case = self._sample(op, args, kwargs)
+            case, checked = self._sample(op, args, kwargs) or (None, (args, kwargs))
             saved = self._nans.save_targets(op, args, kwargs)
         result = proceed(op, args, kwargs)
         with hidden():
             self._nans.check(op, args, kwargs, result, saved)
             if case is not None and can_hold(result):
-                self._compare(case, args, kwargs, result)
+                self._compare(case, *checked, result)
         return result
 
-    def _sample(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Case | None:
-        """A copy of the call, if it is one to compare."""
+    def _sample(
+        self, op: OpOverload, args: Args, kwargs: Kwargs
+    ) -> tuple[Case, tuple[Args, Kwargs]] | None:
+        """A copy of the call, if it is one to compare, and the arguments that were copied."""
         pattern = self._patterns.of(op, args, kwargs)
         if pattern is None or not pattern.count_call() or operands.name_of(op) in self._disagreed:
             return None
-        if not can_hold((args, kwargs)):
+        can_copy = pattern.can_be_judged and can_hold((args, kwargs))
+        if not can_copy or (copyable := aliases.merged(op, args, kwargs)) is None:
+            checks.count_unjudged("verify")
             return None
         pattern.count_check()
-        case = Case.of(op, args, kwargs)
-        return case if answers.has_one(case) else None
+        if answers.has_one(case := Case.of(op, *copyable)):
+            return case, copyable
+        if not is_random(op, args, kwargs):
+            checks.count_unjudged("verify")
+        return None
 
     def _compare(self, case: Case, args: Args, kwargs: Kwargs, result: Any) -> None:
         try:
             expected = rerun.on_cpu(case)
         except Exception:
-            return
+            return checks.count_unjudged("verify")
         if found := comparison.find(case, answers.of(case, args, kwargs, result), expected):
             self._disagreed.add(operands.name_of(case.op))
             findings.report_disagreement(case, found)
