@@ -13,6 +13,8 @@ PACKAGE = SOURCE / "mpsshim"
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(SOURCE.rglob("*.py"))}
 
 PRIVATE_TORCH_NAMES_ALLOWED = {
+    "comparing/worker.py": {"_exit"},  # of `os`
+    "patches/built_in.py": {"torchdiffeq._impl"},
     "patching/proxies.py": {"torch.jit._builtins", "_find_builtin", "_register_builtin"},
     "patching/warning_frames.py": {"torch._dynamo", "_recompile_re"},
 }

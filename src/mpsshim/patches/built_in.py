@@ -15,9 +15,10 @@ def _library(name: str, summary: str, target: str, tested: str, **fields: Any) -
     return Patch(name, summary, code, target=target, tested=tested, **fields)
 
 
-def _needs_float64(name: str, title: str, target: str, tested: str, **fields: Any) -> Patch:
+def _needs_float64(name: str, title: str, landmark: str, tested: str, **fields: Any) -> Patch:
     summary = f"a program that imports {title} keeps float64 exact"
-    return _library(name, summary, target, tested, **fields)
+    target = landmark.partition(".")[0]
+    return _library(name, summary, target, tested, landmark=landmark, **fields)
 
 
 # Later patches wrap earlier ones, and the hints take the first that matches an error.
@@ -81,6 +82,7 @@ BUILT_IN = (
         "neuralprocesses",
         "loglik, elbo and predict keep float64 exact; under narrow they use float32",
         target="neuralprocesses",
+        landmark="neuralprocesses.coders",
         tested="==0.2.*",
     ),
     _library(
@@ -94,13 +96,14 @@ BUILT_IN = (
         "kornia",
         "under exact, its SVDs and solves of float64 stay float64",
         target="kornia",
+        landmark="kornia.geometry",
         tested="==0.9.*",
     ),
-    _needs_float64("botorch", "BoTorch", target="botorch", tested="==0.18.*"),
-    _needs_float64("gpytorch", "GPyTorch", target="gpytorch", tested="==1.15.*"),
-    _needs_float64("mace", "MACE", target="mace", tested="==0.3.*", distribution="mace-torch"),
-    _needs_float64("pot", "POT", target="ot", tested="==0.9.*", distribution="POT"),
-    _needs_float64("torchdiffeq", "torchdiffeq", target="torchdiffeq", tested="==0.2.*"),
+    _needs_float64("botorch", "BoTorch", "botorch.acquisition", tested="==0.18.*"),
+    _needs_float64("gpytorch", "GPyTorch", "gpytorch.kernels", tested="==1.15.*"),
+    _needs_float64("mace", "MACE", "mace.calculators", tested="==0.3.*", distribution="mace-torch"),
+    _needs_float64("pot", "POT", "ot.bregman", tested="==0.9.*", distribution="POT"),
+    _needs_float64("torchdiffeq", "torchdiffeq", "torchdiffeq._impl", tested="==0.2.*"),
     _patch(
         "device_align",
         "operands on different devices are brought together",

@@ -38,6 +38,7 @@ class Patch:
     tested: str = ""  # the releases of a library that the patch is tested on, as in "==0.14.*"
     distribution: str = ""  # the library's name on PyPI, if that is not its import name
     serves_cuda: bool = False  # whether it helps on a machine that has CUDA and no MPS
+    landmark: str = ""  # a submodule, which tells the library from a user's module of its name
 
     @property
     def package(self) -> str:

@@ -208,6 +208,8 @@ def _decide(slot: _Slot) -> Status:
         if import_hooks.loaded(patch.package) and not import_hooks.exists(patch.target):
             return result(State.NOT_NEEDED, f"this {patch.package} has no {patch.target}")
         return result(State.PENDING, f"waiting for import {patch.target}")
+    if patch.landmark and not import_hooks.exists(patch.landmark):
+        return result(State.NOT_NEEDED, f"this {patch.package} has no {patch.landmark}")
     if mode == "auto" and (reason := need.why_not_needed(patch)):
         return result(State.NOT_NEEDED, reason)
     return result(State.APPLIED, "MPS is available" if mode == "auto" else "turned on")
