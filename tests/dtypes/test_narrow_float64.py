@@ -102,7 +102,9 @@ WAYS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
-def test_each_way_to_ask_for_float64(way):
+def test_each_way_to_ask_for_float64(way, monkeypatch):
+    if way.startswith("default dtype"):  # for which `auto` is exact
+        monkeypatch.setenv("MPSSHIM_FLOAT64", "narrow")
     expected = WAYS[way]("cpu")
     with fails_without_patch((*REFUSED, ValueError)):
         WAYS[way]("mps")

@@ -41,7 +41,7 @@ VARIABLES = (
         "MPSSHIM_FLOAT64",
         "auto (the default), exact or narrow",
         "`exact` keeps float64, on the CPU. `narrow` makes it float32. `auto` narrows except where "
-        "a library is known to need float64.",
+        "float64 is the default dtype, or a library is known to need it.",
     ),
     Variable(
         "MPSSHIM_STRICT",
@@ -89,6 +89,9 @@ VARIABLES = (
     ),
     Variable(
         "MPSSHIM_PARENT", "", "tells child processes who reports for them", is_for_users=False
+    ),
+    Variable(
+        "MPSSHIM_EXACT_FOR", "", "the patches that chose exact in a parent", is_for_users=False
     ),
     Variable("MPSSHIM_RUN", "", "the process that `mpsshim run` became", is_for_users=False),
 )

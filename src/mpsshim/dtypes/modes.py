@@ -1,12 +1,15 @@
 """Whether float64 asked of MPS is narrowed or kept exact, here and now. It does not import torch.
 
-A region decides first, then `MPSSHIM_FLOAT64`. Under `auto`, library patches choose.
+A region decides first, then `MPSSHIM_FLOAT64`. Under `auto`, library patches and torch's default
+dtype choose.
 """
 
 import contextlib
 import contextvars
 import functools
 import inspect
+import os
+import sys
 import types
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -30,16 +33,21 @@ class Region(NamedTuple):
 
 
 NO_REGION = Region()
+DEFAULT_DTYPE = "default_dtype"  # as a chooser
+_INHERITED = "MPSSHIM_EXACT_FOR"
 
 _region = contextvars.ContextVar("float64_region", default=NO_REGION)
 _choosers: dict[str, None] = {}  # the patches that want `exact` for the whole process
+# Those of the parent, since a worker is to compute as its parent would, whatever it has imported.
+_inherited = settings.words(_INHERITED)
 
 
 def float64(mode: Float64Mode) -> "Choice":
     """Choose what float64 on MPS becomes inside a `with` block or a decorated function.
 
     `"exact"` keeps it, computed on the CPU; `"narrow"` makes it float32; `"auto"` narrows except
-    where a library is known to need it. The choice holds in this thread only.
+    where float64 is the default dtype, or a library is known to need it. The choice holds in this
+    thread only.
     """
     if not isinstance(mode, str):
         raise TypeError(f'float64 takes a mode, as in float64("exact"), not {mode!r}')
@@ -60,26 +68,42 @@ def exact_for(patch: str) -> "Choice":
 
 def choose_exact(edits: Edits) -> None:
     """Let a patch choose `exact` for the whole process, unless the user has chosen otherwise."""
+    edits.on_undo(_tell_children)
     edits.put(_choosers, edits.name, None)
+    _tell_children()
     prepare()
+
+
+def _tell_children() -> None:
+    if names := ",".join(sorted({*_choosers, *_inherited})):
+        os.environ[_INHERITED] = names
+    else:
+        os.environ.pop(_INHERITED, None)
 
 
 def is_exact() -> bool:
     region = _region.get()
     mode = region.mode or settings.float64_mode()
-    return mode == "exact" or (mode == "auto" and bool(region.chooser or _choosers))
+    if mode != "auto" or region.chooser or _choosers or _inherited:
+        return mode != "narrow"
+    torch = sys.modules["torch"]
+    return torch.get_default_dtype() is torch.float64
 
 
 def chooser() -> str | None:
-    """The patch that has made the mode `exact` here; None if the user has, or if it is not."""
+    """What has made the mode `exact` here; None if the user has, or if it is not."""
     region = _region.get()
-    if (region.mode or settings.float64_mode()) != "auto":
+    if (region.mode or settings.float64_mode()) != "auto" or not is_exact():
         return None
-    return region.chooser or min(_choosers, default=None)
+    return region.chooser or min((*_choosers, *_inherited), default=DEFAULT_DTYPE)
 
 
 def current_region() -> Region:
-    return _region.get()
+    """The region, for a call that is made later, when the default dtype may be another."""
+    region = _region.get()
+    if facts.FLOAT64_WAS_DEFAULT.holds and chooser() == DEFAULT_DTYPE:
+        return region._replace(chooser=DEFAULT_DTYPE)
+    return region
 
 
 @contextlib.contextmanager
@@ -95,7 +119,7 @@ def resumed(region: Region) -> Iterator[None]:
 
 def bound(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """The function, made to run in the present region whenever it is called."""
-    region = _region.get()
+    region = current_region()
 
     @functools.wraps(function, updated=())
     def in_region(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -106,8 +130,16 @@ def bound(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 
 
 def prepare() -> None:
-    """Have the support for hosted tensors installed if the mode is `exact`."""
-    if not facts.EXACT_WAS_SELECTED.holds and is_exact():
+    """Have the support for hosted tensors installed if `exact` has been asked for.
+
+    A float64 default dtype asks for it only once MPS is used, since many CPU programs set one.
+    """
+    if facts.EXACT_WAS_SELECTED.holds:
+        return
+    region = _region.get()
+    mode = region.mode or settings.float64_mode()
+    is_chosen = region.chooser not in (None, DEFAULT_DTYPE) or _choosers or _inherited
+    if mode == "exact" or (mode == "auto" and is_chosen):
         facts.EXACT_WAS_SELECTED.establish()
 
 

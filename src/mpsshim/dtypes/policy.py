@@ -173,10 +173,11 @@ def ready_to_copy(source: Tensor, target: Tensor) -> Tensor | None:
     """The source in a form that can be copied into the target; None if it is fine as it is."""
     if source.is_mps and target.is_cpu:
         return convert(source, CPU, target.dtype)
-    is_upload = target.is_mps and source.is_cpu and source.dtype in CLAIMED
-    if is_upload and target.dtype is narrowing.stand_in(source.dtype):
+    if not (target.is_mps and source.is_cpu and source.dtype in CLAIMED):
+        return None
+    if target.dtype is narrowing.stand_in(source.dtype):
         return checked_cast(source, target.dtype)
-    return None
+    return plain_to(source, target.dtype)  # in one step, backward would widen on the GPU
 
 
 def dtype_on_mps(dtype: torch.dtype) -> torch.dtype:

@@ -25,6 +25,10 @@ FUNCTION_BASE = find(_PART, "autograd.function:_SingleLevelFunction")
 CHECKPOINT_FORWARD = "_checkpoint_without_reentrant_generator"  # in torch.utils.checkpoint
 CHECKPOINT_PACKED = f"{CHECKPOINT_FORWARD}_impl"  # in newer releases; takes the inputs as a tuple
 CHECKPOINT_CHECKS = "_allowed_determinism_checks_to_fns"  # there too
+# C++ hands this every hook that is registered on a node of the graph.
+REGISTER_NODE_HOOK = place(_PART, "autograd.function:_HookMixin._register_hook")
+PUSH_SAVING_HOOKS = place(_PART, ":_C._autograd._push_saved_tensors_default_hooks")
+current_node = find(_PART, ":_C._current_autograd_node")
 DATA: Any = vars(TensorBase)["data"]
 storage_of = TensorBase.untyped_storage  # below any wrapper
 _is_excluded = find(_PART, ":_C._dispatch_tls_is_dispatch_key_excluded")

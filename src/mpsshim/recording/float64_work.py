@@ -7,7 +7,9 @@ line is the one from which that line was first reached.
 import sys
 from types import CodeType, FrameType
 
-from mpsshim.recording import callsites, events
+from mpsshim.base import settings
+from mpsshim.base.stderr import say
+from mpsshim.recording import callsites, events, formatting
 from mpsshim.recording.events import Event
 
 PATCH = "float64"  # in the report; the mode is a setting rather than a patch
@@ -32,6 +34,7 @@ _FEWEST_OPS = 100  # below which there is no verdict
 _lines: dict[int, dict[int, Event] | None] = {}  # each one's events by offset; None for plumbing
 _codes: list[CodeType] = []
 _device_bytes = 0
+_has_spoken = False
 _hosted: set[str] = set()  # why tensors were hosted: float64, sparse, a patch that chose exact
 
 
@@ -50,6 +53,8 @@ def count_op(nbytes: int) -> None:
             event.bytes += nbytes
             if event.count % _MIRROR_EVERY == 0:
                 events.update_mirror(event)
+                if event.count.bit_count() == 1:
+                    _say_if_gpu_is_idle()
             return
         else:
             by_offset[frame.f_lasti] = record("cpu", RAN_ON_CPU, nbytes)
@@ -119,6 +124,17 @@ def verdict(found: list[Event]) -> list[Event]:
     ]
 
 
+def _say_if_gpu_is_idle() -> None:
+    """Say it once, as soon as a line that runs again and again shows it. A run may last for days."""
+    global _has_spoken
+    if _has_spoken or settings.log_level() == "quiet":
+        return
+    for event in verdict(events.snapshot()):
+        _has_spoken = True
+        where = formatting.place(event.site, event.user_site)
+        say(f"mpsshim: [{event.message}] {where}: so far, {event.what}; {event.advice}")
+
+
 def _gpu_was_idle(found: list[Event]) -> bool:
     """Whether float64 results far outweigh what the GPU can have worked on.
 
@@ -136,10 +152,10 @@ def _gpu_was_idle(found: list[Event]) -> bool:
 
 
 def _start_afresh() -> None:
-    global _device_bytes
+    global _device_bytes, _has_spoken
     _lines.clear()
     _hosted.clear()
-    _device_bytes = 0
+    _device_bytes, _has_spoken = 0, False
 
 
 events.on_clear.append(_start_afresh)

@@ -6,6 +6,7 @@ What may have changed a result comes first, then what to do, then where the work
 from collections.abc import Iterable
 
 from mpsshim.base import settings, shell, versions
+from mpsshim.dtypes import modes
 from mpsshim.patching import facts
 from mpsshim.recording import checks, float64_work, formatting, gpu_use, messages
 from mpsshim.recording.events import Event
@@ -75,7 +76,7 @@ def _was_used(found: list[Event]) -> bool | None:
     """Whether the run had anything on the GPU; None if that is not known. It asks no device."""
     if facts.TENSOR_IS_ON_GPU.holds or any(map(gpu_use.shows_use, found)):
         return True
-    if checks.totals(found).calls:
+    if checks.describe(found):
         return True
     return False if gpu_use.always_watched or not versions.mps_available() else None
 
@@ -208,7 +209,8 @@ def _exceptions(groups: Groups) -> Iterable[str]:
         yield f"the training at {place}, whose loss was on the CPU [cpu-training]"
     if work := _named(groups, "float64-on-cpu"):
         choosers = sorted({e.patch for e in work if e.what == float64_work.CHOSE_EXACT})
-        reason = f" for the sake of {' and '.join(choosers)}" if choosers else ""
+        names = " and ".join(choosers).replace(modes.DEFAULT_DTYPE, "the default dtype")
+        reason = f" for the sake of {names}" if choosers else ""
         yield f"the float64 work, which keeps all its digits on the CPU{reason}"
     if _named(groups, "sparse-on-cpu"):
         yield "the sparse work, which the CPU does"

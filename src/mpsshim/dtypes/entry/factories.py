@@ -18,6 +18,7 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import schemas, signatures
 from mpsshim.pytorch.internals import without_torch_function
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs, names_mps, tensors
+from mpsshim.pytorch.subclasses import has_own_handler, subclasses_are_on
 
 # `to` has a wrapper of its own, and a view's dtype reinterprets bytes.
 NOT_SUBSTITUTED = {"to", "view", "view_copy"}
@@ -31,15 +32,29 @@ def install(edits: Edits) -> None:
         if name.startswith("sparse_") and name.endswith("_tensor"):
             edits.wrap(owner, name, _call_with_any_values)
         elif name not in NOT_SUBSTITUTED:
-            takes_data = owner is torch and name in _FROM_DATA
+            takes_data = name in _FROM_DATA
             edits.wrap(owner, name, _call_with_any_data if takes_data else _call_with_any_dtype)
 
 
 def _call_with_any_data(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Keep hosted data hosted: `torch.tensor` and its kin do not consult its `__torch_function__`."""
-    data = args[0] if args else _data_argument(function.__name__, args, kwargs)
+    """Look first at a tensor that is given as data, whose `__torch_function__` torch does not ask."""
+    name = function.__name__
+    data = _data_argument(name, args, kwargs)
+    if not isinstance(data, Tensor):
+        return _call_with_any_dtype(function, *args, **kwargs)
+    like = args[0] if name == "new_tensor" else data
     if is_hosted(data):
+        if like is not data:  # older releases would take the data's device
+            kwargs["device"] = kwargs.get("device") or like.device
         return policy.from_hosted_data(function, data, args, kwargs)
+    with without_torch_function():
+        dtypes = {data.dtype, _explicit_dtype(args, kwargs) or like.dtype}
+        is_at_risk = len(dtypes) == 2 and not dtypes.isdisjoint(CLAIMED)
+    if is_at_risk and (like is data or not has_torch_function_unary(like)):
+        device = torch.device(kwargs.get("device") or like.device)
+        crosses = {device.type, data.device.type} == {"cpu", "mps"}
+        if crosses and (result := _convert_data(function, args, kwargs, device)) is not None:
+            return result
     return _call_with_any_dtype(function, *args, **kwargs)
 
 
@@ -82,6 +97,8 @@ def _is_bound_to_fail(function: Function, args: Args, kwargs: Kwargs) -> bool:
     """
     dtype, device = kwargs.get("dtype"), kwargs.get("device")
     data = args[0] if args else None
+    if isinstance(data, Tensor) and has_own_handler(type(data)) and subclasses_are_on():
+        return False  # it is seen again when the subclass's handler makes the call
     with without_torch_function():
         if dtype is None and device is not None and isinstance(data, Tensor):
             dtype = data.dtype

@@ -50,6 +50,7 @@ def install(edits: Edits) -> None:
     later.wrap(Tensor, "type_as", _type_as)
     later.wrap(Tensor, "copy_", _copy)
     later.wrap(Tensor, "__setitem__", _setitem)
+    later.wrap(*internals.COPY_EACH, _copy_each)
     later.wrap(Tensor, "double", _cast_to(torch.float64))
     later.wrap(Tensor, "cdouble", _cast_to(torch.complex128))
     tensor_type.install(edits)
@@ -130,6 +131,16 @@ def _copy(copy: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if (kwargs or len(args) > 1) and not has_torch_function_variadic(target, source):
         args, kwargs = _adjusted("copy_", target, args, kwargs)
     return copy(target, *args, **kwargs)
+
+
+def _copy_each(copy_each: Function, /, *args: Any, **kwargs: Any) -> Any:
+    named = dict(zip(("self", "src"), args, strict=False)) | kwargs
+    targets, sources = named.pop("self", None), named.pop("src", None)
+    are_lists = isinstance(targets, (list, tuple)) and isinstance(sources, (list, tuple))
+    if not (are_lists and len(targets) == len(sources)) or not all(map(torch.is_tensor, targets)):
+        return copy_each(*args, **kwargs)  # torch says what is wrong
+    ready = [_ready_to_write("copy_", *pair) for pair in zip(targets, sources, strict=True)]
+    return copy_each(targets, ready, *args[2:], **named)
 
 
 def _setitem(

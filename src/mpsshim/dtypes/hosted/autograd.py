@@ -1,7 +1,6 @@
-"""Show hosted gradients to Python code that autograd calls, and give autograd plain ones back.
+"""Start backward passes from hosted tensors, and show hosted gradients to custom functions.
 
-C++ makes gradients without a class, and Python may answer with a tensor in the other place. Hooks
-and custom functions also run later, in another thread, so each takes its float64 region along.
+A custom function's backward runs later, in another thread, so it takes its float64 region along.
 """
 
 import contextlib
@@ -14,16 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, FunctionCtx
-from torch.utils.hooks import BackwardHook
 
 from mpsshim.dtypes import modes
-from mpsshim.dtypes.hosted import transfers
-from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
-from mpsshim.patching import facts, proxies
+from mpsshim.dtypes.hosted.gradients import Slot, each, for_engine, for_python, slot_of, slots_of
+from mpsshim.dtypes.hosted.tensor import Hosted, host, is_hosted
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import functorch, internals, operands, subclasses
-from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.subclasses import subclasses_are_on, without_subclasses
 from mpsshim.recording import float64_work
 
@@ -32,19 +29,11 @@ _subclasses_were_on = contextvars.ContextVar("subclasses_were_on", default=False
 _inputs_of_function: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("inputs")
 
 
-class _Slot(NamedTuple):
-    """What a tensor's gradient must be like."""
-
-    is_hosted: bool
-    is_on_device: bool
-    dtype: torch.dtype
-
-
 class _Call(NamedTuple):
     """What the backward of one custom function must know of its forward."""
 
-    inputs: list[_Slot | None]
-    outputs: list[_Slot | None]
+    inputs: list[Slot | None]
+    outputs: list[Slot | None]
     region: modes.Region
 
 
@@ -58,9 +47,6 @@ def install(edits: Edits) -> None:
     edits.wrap(BackwardCFunction, "apply_jvp", _run_jvp_of_function)
     edits.wrap(FunctionCtx, "save_for_backward", _save_for_backward)
     edits.set(BackwardCFunction, "saved_tensors", property(_saved_tensors))
-    edits.wrap(Tensor, "register_hook", _register_in_region)
-    edits.wrap(BackwardHook, "setup_input_hook", _note_module_inputs)
-    edits.wrap(BackwardHook, "setup_output_hook", _adapt_module_hooks)
     edits.when_imported("torch.utils.checkpoint", functools.partial(_cover_checkpoints, edits))
 
 
@@ -78,103 +64,17 @@ def backward(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 def grad(function: Function, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     results = backward(function, outputs, inputs, *args, **kwargs)
     if isinstance(results, dict):
-        return {key: _for_python(value, _slot(inputs[key])) for key, value in results.items()}
-    return tuple(map(_for_python, results, _slots(inputs)))
+        return {key: for_python(value, slot_of(inputs[key])) for key, value in results.items()}
+    return tuple(map(for_python, results, slots_of(inputs)))
 
 
 def _run_engine(run: Function, outputs: Any, seeds: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a pass from seeds that lie beside their outputs. Its hooks see what the program sees."""
-    slots = _slots(outputs)
+    slots = slots_of(outputs)
     if any(slot and slot.is_on_device for slot in slots):
         float64_work.estimate_gpu_work()
     with subclasses.with_subclasses() if _subclasses_were_on.get() else contextlib.nullcontext():
-        return run(outputs, _each(_for_engine, seeds, slots), *args, **kwargs)
-
-
-# Crossing between C++ and Python
-
-
-def _slot(value: object) -> _Slot | None:
-    if not isinstance(value, Tensor):
-        return None
-    with without_subclasses():
-        return _Slot(isinstance(value, Hosted), value.is_mps, value.dtype)
-
-
-def _slots(values: Any) -> list[_Slot | None]:
-    return list(map(_slot, values if isinstance(values, (tuple, list)) else [values]))
-
-
-def _for_python(gradient: Any, slot: _Slot | None) -> Any:
-    """Return the gradient as a hosted tensor if its input was one.
-
-    An alias is marked, since the same gradient may flow on to a CPU tensor.
-    """
-    if slot is None or not isinstance(gradient, Tensor):
-        return gradient
-    if slot.is_hosted == isinstance(gradient, Hosted):
-        return gradient
-    return host(alias(gradient)) if slot.is_hosted else alias(gradient)
-
-
-def _for_engine(gradient: Any, slot: _Slot | None) -> Any:
-    """Return the gradient as a plain tensor, in the memory where its input is."""
-    if slot is None or not isinstance(gradient, Tensor):
-        return gradient
-    with without_subclasses():
-        if isinstance(gradient, Hosted) and slot.is_on_device:
-            return transfers.upload(plain_to(gradient, slot.dtype))
-        if slot.is_hosted and gradient.is_mps:
-            return plain_to(transfers.download(gradient), slot.dtype)
-        # Not an alias: autograd would take that for its own, and add later gradients into it.
-        return Tensor.clone(gradient) if isinstance(gradient, Hosted) else gradient
-
-
-def _each(convert: Function, gradients: Any, slots: list[_Slot | None]) -> Any:
-    """Convert one gradient or a tuple of them, which may be longer than the slots."""
-    if not isinstance(gradients, tuple):
-        return convert(gradients, slots[0]) if slots else gradients
-    return (*map(convert, gradients, slots), *gradients[len(slots) :])
-
-
-# Hooks
-
-
-def register_hook(register: Function, t: Tensor, /, hook: Function) -> Any:
-    slot = _slot(t)
-
-    @functools.wraps(hook, updated=())
-    def adapted(gradient: Tensor) -> Any:
-        return _for_engine(hook(_for_python(gradient, slot)), slot)
-
-    return proxies.original(register)(t, adapted)
-
-
-def _register_in_region(register: Function, t: Tensor, /, hook: Function) -> Any:
-    in_region = modes.current_region() != modes.NO_REGION
-    return register(t, modes.bound(hook) if in_region else hook)
-
-
-def _note_module_inputs(setup: Function, hooks: Any, args: Any, /) -> Any:
-    hooks.input_slots = _slots(args)
-    return setup(hooks, args)
-
-
-def _adapt_module_hooks(setup: Function, hooks: Any, results: Any, /) -> Any:
-    inputs, outputs = getattr(hooks, "input_slots", []), _slots(results)
-
-    def call_hook(hook: Function, module: Any, of_inputs: Any, of_outputs: Any) -> Any:
-        seen = _each(_for_python, of_inputs, inputs), _each(_for_python, of_outputs, outputs)
-        return _each(_for_engine, hook(module, *seen), inputs)
-
-    def call_pre_hook(hook: Function, module: Any, of_outputs: Any) -> Any:
-        return _each(_for_engine, hook(module, _each(_for_python, of_outputs, outputs)), outputs)
-
-    hooks.user_hooks = [functools.partial(modes.bound(call_hook), h) for h in hooks.user_hooks]
-    hooks.user_pre_hooks = [
-        functools.partial(modes.bound(call_pre_hook), hook) for hook in hooks.user_pre_hooks
-    ]
-    return setup(hooks, results)
+        return run(outputs, each(for_engine, seeds, slots), *args, **kwargs)
 
 
 # Custom functions and checkpointing
@@ -207,7 +107,7 @@ def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         nodes = (t.grad_fn for t in outputs if isinstance(t, Tensor))
         node: Any = next((n for n in nodes if isinstance(n, BackwardCFunction)), None)
     if node is not None:
-        node.mpsshim_call = _Call(_slots(args), _slots(outputs), modes.current_region())
+        node.mpsshim_call = _Call(slots_of(args), slots_of(outputs), modes.current_region())
     return result
 
 
@@ -216,22 +116,22 @@ def _run_backward_of_function(apply: Function, node: Any, /, *gradients: Any) ->
     if call is None:
         return apply(node, *gradients)
     with modes.resumed(call.region):
-        results = apply(node, *_each(_for_python, gradients, call.outputs))
-    return _each(_for_engine, results, call.inputs)
+        results = apply(node, *each(for_python, gradients, call.outputs))
+    return each(for_engine, results, call.inputs)
 
 
 def _run_jvp_of_function(apply: Function, node: Any, /, *tangents: Any) -> Any:
     """Show `jvp` hosted tangents. Its saved tensors are not backward's, and keep their class."""
     for_backward, node.mpsshim_saved = getattr(node, "mpsshim_saved", None), None
     try:
-        return apply(node, *_each(_for_python, tangents, _slots(_inputs_of_function.get(()))))
+        return apply(node, *each(for_python, tangents, slots_of(_inputs_of_function.get(()))))
     finally:
         node.mpsshim_saved = for_backward
 
 
 def _save_for_backward(save: Function, context: Any, /, *tensors: Any) -> Any:
     if any(map(is_hosted, tensors)):
-        context.mpsshim_saved = _slots(tensors)
+        context.mpsshim_saved = slots_of(tensors)
     return save(context, *tensors)
 
 
@@ -239,7 +139,7 @@ def _saved_tensors(node: Any) -> Any:
     """Host the saved tensors that were hosted: C++ rebuilds a saved output without its class."""
     saved = _SAVED_TENSORS.__get__(node)
     slots = getattr(node, "mpsshim_saved", None)
-    return saved if slots is None else _each(_for_python, saved, slots)
+    return saved if slots is None else each(for_python, saved, slots)
 
 
 def _cover_checkpoints(edits: Edits, module: Any) -> None:
@@ -271,11 +171,11 @@ def _checkpoint_packed(
 
 def _repeatable(function: Function, args: Sequence[Any]) -> Function:
     """Make a function get the same dtypes and classes when backward runs it again."""
-    slots = _slots(args)
+    slots = slots_of(args)
     in_region = modes.bound(function)
 
     def with_classes(*inputs: Any, **named: Any) -> Any:
         own = slots[len(slots) - len(inputs) :]  # options may come before the inputs
-        return in_region(*map(_for_python, inputs, own), **named)
+        return in_region(*map(for_python, inputs, own), **named)
 
     return with_classes

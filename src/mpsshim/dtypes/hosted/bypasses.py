@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from mpsshim.dtypes.hosted import hosting
-from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted, set_data
+from mpsshim.dtypes.hosted.hooks import set_data
+from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, is_hosted
 from mpsshim.dtypes.request import DOUBLES
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, subclasses
@@ -34,8 +36,9 @@ def install(edits: Edits) -> None:
     for owner in (torch, torch.utils.dlpack):
         edits.wrap(owner, "from_dlpack", _from_dlpack)
     edits.wrap(torch.nested, "nested_tensor", _nested_tensor)
-    edits.wrap(Tensor, "new_tensor", _new_tensor)
     edits.wrap(Tensor, "set_", _set)
+    edits.wrap(Tensor, "as_subclass", _as_subclass)
+    edits.when(facts.HOSTED, lambda edits: edits.set(Tensor, "__init__", _init))
     edits.wrap(nn.RNNBase, "check_input", _check_input)
 
 
@@ -58,16 +61,23 @@ def _make_subclass(make: Function, /, cls: Any, data: Tensor, *args: Any, **kwar
     return host(made) if isinstance(data, Hosted) else made
 
 
+def _as_subclass(as_subclass: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """As in `Tensor.as_subclass(t, cls)`, which passes the hosted class's own method by."""
+    made = as_subclass(t, *args, **kwargs)
+    return host(made) if isinstance(t, Hosted) else made
+
+
+def _init(t: Tensor, /, *args: Any, **kwargs: Any) -> None:
+    """Host `Tensor(x)` or `Subclass(x)`, which C++ has made as an alias of a hosted `x`."""
+    if args and is_hosted(args[0]):
+        with subclasses.without_subclasses():
+            if operands.share_memory(t, args[0]):
+                host(t)
+
+
 def _new_variable(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     made: Any = super(Variable, cls).__new__(cls, *args, **kwargs)
     return host(made) if is_hosted(args[0] if args else kwargs.get("data")) else made
-
-
-def _new_tensor(new_tensor: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Name the device for hosted data. Older releases would take the one that C++ sees."""
-    if is_hosted(args[0] if args else kwargs.get("data")) and t.is_mps:
-        kwargs["device"] = kwargs.get("device") or operands.MPS
-    return new_tensor(t, *args, **kwargs)
 
 
 def _from_dlpack(from_dlpack: Function, /, *args: Any, **kwargs: Any) -> Any:

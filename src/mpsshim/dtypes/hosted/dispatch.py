@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mpsshim.dtypes.hosted import op_table, placement, shared_values
 from mpsshim.dtypes.hosted.tensor import Hosted, hosted_class
@@ -15,7 +15,11 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, signatures, subclasses
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
-from mpsshim.pytorch.subclasses import call_without_subclasses, without_subclasses
+from mpsshim.pytorch.subclasses import (
+    call_without_subclasses,
+    subclasses_are_on,
+    without_subclasses,
+)
 from mpsshim.recording.float64_work import count_op
 
 _ORDINARY = frozenset((Hosted, hosted_class(nn.Parameter)))
@@ -101,16 +105,23 @@ def _run_among_other_classes(function: Function, types: Any, args: Args, kwargs:
     others = tuple(dict.fromkeys(filter(subclasses.has_own_handler, plain)))
     for kind in others:
         handle: Callable[..., Any] = kind.__torch_function__
-        result = handle(_Placed(function), others, args, kwargs)
+        with _Placing(function):
+            result = handle(function, others, args, kwargs)
         if result is not NotImplemented:
             return result
     return NotImplemented if others else _run(function, args, kwargs)
 
 
-class _Placed(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
-    """A function that compares equal to another, and runs it where its operands belong."""
+class _Placing(TorchFunctionMode):
+    """Runs one function where its operands belong, although its caller turns subclasses off."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(t, Hosted) for t in operands.tensors((args, kwargs))):
-            return _run(self.__wrapped__, args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self._function = subclasses.innermost(function)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_the_call = not subclasses_are_on() and subclasses.innermost(func) == self._function
+        if is_the_call and any(isinstance(t, Hosted) for t in operands.tensors((args, kwargs))):
+            return _run(func, args, kwargs)
+        return func(*args, **kwargs)

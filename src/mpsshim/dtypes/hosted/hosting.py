@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mpsshim.dtypes import modes
 from mpsshim.dtypes.hosted import layouts, op_table, placement, transfers
-from mpsshim.dtypes.hosted.tensor import Hosted, host, set_data
+from mpsshim.dtypes.hosted.hooks import set_data
+from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import Request
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, signatures

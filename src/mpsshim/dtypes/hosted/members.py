@@ -8,14 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mpsshim.dtypes.hosted import dispatch, saving, shared_values
-from mpsshim.dtypes.hosted.tensor import Hosted, host, hosted_class
+from mpsshim.dtypes.hosted import dispatch, hooks, saving, shared_values
+from mpsshim.dtypes.hosted.tensor import ATTRIBUTES, QUERIES, Foremost, Hosted, host, hosted_class
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch.internals import TensorBase
-from mpsshim.pytorch.subclasses import call_without_subclasses, modes_are_on, subclasses_are_on
+from mpsshim.pytorch.subclasses import (
+    DATA,
+    call_without_subclasses,
+    has_own_handler,
+    modes_are_on,
+    subclasses_are_on,
+    without_subclasses,
+)
 
-_ATTRIBUTES = ("shape", "dtype", "ndim", "layout", "is_sparse", "is_leaf", "grad_fn", "is_nested")
-_QUERIES = ("size", "dim", "ndimension", "numel", "is_floating_point", "is_complex", "stride")
 # Not the reflected forms: Python would then prefer them to the left operand's own.
 _OPERATORS = ("__add__", "__sub__", "__mul__", "__truediv__", "__matmul__")
 _OPERANDS = frozenset((Hosted, hosted_class(nn.Parameter), int, float))
@@ -25,14 +30,20 @@ _requires_grad = vars(TensorBase)["requires_grad"]
 
 
 def install() -> None:
-    members: dict[str, Any] = {
+    foremost: dict[str, Any] = {
         "__torch_function__": classmethod(dispatch.torch_function),
         "__reduce_ex__": saving.reduce,
+    }
+    for name, member in foremost.items():
+        setattr(Foremost, name, member)
+    members: dict[str, Any] = {
+        **foremost,
+        "data": property(_data, hooks.set_data),
         "grad": property(_grad, _assign_grad, lambda t: _assign_grad(t, None)),
         "requires_grad": property(_reader(_requires_grad.__get__), _requires_grad.__set__),
         **{name: _complex_part(name) for name in ("real", "imag")},
-        **{name: property(_reader(vars(TensorBase)[name].__get__)) for name in _ATTRIBUTES},
-        **{name: _query(getattr(TensorBase, name)) for name in _QUERIES},
+        **{name: property(_reader(vars(TensorBase)[name].__get__)) for name in ATTRIBUTES},
+        **{name: _query(getattr(TensorBase, name)) for name in QUERIES},
         **{name: _operator(name) for name in _OPERATORS},
     }
     for name, member in members.items():
@@ -45,6 +56,13 @@ def _reader(get: Function) -> Function:
 
 def _query(method: Function) -> Function:
     return lambda *args, **kwargs: call_without_subclasses(method, (), args, kwargs)
+
+
+def _data(t: Hosted) -> Any:
+    if has_own_handler(t.plain_class) and subclasses_are_on():
+        return DATA.__get__(t)
+    with without_subclasses():
+        return host(DATA.__get__(t))
 
 
 def _grad(t: Tensor) -> Tensor | None:

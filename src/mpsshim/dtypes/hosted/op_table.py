@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpsshim.dtypes.hosted import autograd, layouts, placement, transfers
+from mpsshim.dtypes.hosted import autograd, hooks, layouts, lineage, placement, transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, alias, host, plain_leaf
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching import proxies
@@ -62,10 +62,12 @@ def convert(
     if device.type == "cpu" and was_hosted and t.layout is not torch.strided:
         return layouts.copy_on_cpu(t, dtype)
     if device.type != "mps":
-        return plain_to(t, device, dtype, copy=True, **options)
+        return lineage.marked(plain_to(t, device, dtype, copy=True, **options), is_hosted=False)
     if not was_hosted and dtype not in DOUBLES:  # it is to be like a hosted mask or index
         return t.to(MPS, dtype, copy=copy, **options)
     result = plain_to(transfers.on_cpu(t), CPU, dtype, copy=copy or not was_hosted, **options)
+    if not was_hosted:
+        lineage.marked(result, is_hosted=True)
     return placement.host_or_upload(result)
 
 
@@ -166,7 +168,7 @@ def _beside(target: Tensor, source: Tensor) -> Tensor:
 # Functions whose results follow one operand each
 
 
-@implements("view_as", "expand_as", "reshape_as", "view", "detach", "_values")
+@implements("view_as", "expand_as", "reshape_as", "view", "detach", "_values", "data.__get__")
 def _like_the_first(function: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Keep a view with the first operand's memory. Of another operand, only the shape is read."""
     result = proxies.original(function)(t, *args, **kwargs)
@@ -232,7 +234,7 @@ def _set_grad(set_: Function, t: Tensor, grad: Any, /) -> None:
 
 implements("backward")(autograd.backward)
 implements("grad")(autograd.grad)
-implements("register_hook")(autograd.register_hook)
+implements("register_hook")(hooks.register_hook)
 
 
 @implements(functorch.CUSTOM_FUNCTION_CALL)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpsshim.dtypes import narrowing
 from mpsshim.dtypes.damage import checked_cast
-from mpsshim.dtypes.hosted import layouts, transfers
+from mpsshim.dtypes.hosted import layouts, lineage, transfers
 from mpsshim.dtypes.hosted.tensor import Hosted, host
 from mpsshim.dtypes.request import DOUBLES, double_of
 from mpsshim.patching import proxies
@@ -17,7 +17,7 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, mapping, operands, signatures, subclasses
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import Args, Kwargs, is_inexact
-from mpsshim.recording import float64_work
+from mpsshim.recording import events, float64_work
 
 # MPS takes a 0-dim CPU operand in these, which saves an upload.
 _TAKE_CPU_SCALARS = {"add", "sub", "rsub", "mul", "div", "truediv", "getitem"}
@@ -49,6 +49,8 @@ def run(function: Function, args: Args, kwargs: Kwargs) -> Any:
     found = list(operands.tensors((args, kwargs)))
     on_device = [t for t in found if t.is_mps]
     name = signatures.plain_name(subclasses.torch_name(function))
+    if not name:
+        return _run_own_function(function, args, kwargs)
     if _result_stays_on_cpu(name, found, on_device, kwargs):
         return run_on_cpu(function, args, kwargs, hosts_result=False)
     if not on_device:
@@ -93,6 +95,30 @@ def run_on_cpu(
     for target in written:
         if target.is_mps:
             transfers.count_upload(target)
+    return result
+
+
+def _run_own_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Run a function of the program's own on the CPU, once. Only its effects show what it writes."""
+    sent: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+    def send(t: Tensor) -> Tensor:
+        is_recording = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(is_recording):  # to count writes
+            copy = transfers.on_cpu(t)
+        sent[id(copy)] = t, copy, internals.version_of(copy)
+        return copy
+
+    def receive(t: Tensor) -> Tensor:
+        return sent[id(t)][0] if id(t) in sent else host_or_upload(t)
+
+    result = mapping.call_on_copies(
+        functools.partial(function), args, kwargs, send, receive=receive, adapt=operands.for_cpu
+    )
+    for original, copy, version in sent.values():
+        if copy is not original and internals.version_of(copy) != version:
+            operands.write(original if copy.grad_fn else original.detach(), copy)
+    float64_work.count_op(operands.nbytes(result))
     return result
 
 
@@ -159,7 +185,9 @@ def _run_on_device(function: Function, args: Args, kwargs: Kwargs, name: str) ->
         if t.is_mps or not (isinstance(t, Hosted) or (t.dtype in DOUBLES and not t.dim())):
             return t
         small = plain_to(t, narrowing.stand_in(t.dtype)) if t.dtype in DOUBLES else t
-        return small if not t.dim() and name in _TAKE_CPU_SCALARS else transfers.upload(small)
+        if t.dim() or name not in _TAKE_CPU_SCALARS:
+            return transfers.upload(small)
+        return small if small is t else lineage.marked(small, is_hosted=False)
 
     return mapping.call_on_copies(function, args, kwargs, send)
 
@@ -180,15 +208,37 @@ def _run_with_mixed_precision(
         return host_or_upload(plain_to(result, inexact[0].dtype)) if keeps_dtype else result
     if name in _NEED_ONE_DTYPE and inexact[0].dtype is not inexact[1].dtype:
         return in_one_precision()
-    refusals = []
-    for attempt in (functools.partial(run_on_cpu, function, args, kwargs), in_one_precision):
+    try:
+        return run_on_cpu(function, args, kwargs)
+    except (RuntimeError, ValueError) as error:
+        is_plain = type(error) in (RuntimeError, ValueError)
+        if not (is_plain and _works_in_float64(function, args, kwargs)):
+            raise
+    return in_one_precision()
+
+
+def _works_in_float64(function: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the mix of precisions was all that the CPU refused. This trial has no effects."""
+
+    def widened(t: Tensor) -> Tensor:
+        return plain_to(transfers.on_cpu(t.detach()), double_of(t.dtype), copy=True)
+
+    def own_generator(value: Any) -> Any:
+        return torch.Generator() if isinstance(value, torch.Generator) else operands.for_cpu(value)
+
+    with torch.random.fork_rng(devices=[]), events.muted():
         try:
-            return attempt()
-        except (RuntimeError, ValueError) as error:
-            if type(error) not in (RuntimeError, ValueError):
-                raise
-            refusals.append(error)
-    raise refusals[0]
+            mapping.call_on_copies(
+                proxies.original(function),
+                args,
+                kwargs,
+                widened,
+                adapt=own_generator,
+                write_back=lambda copy: None,
+            )
+        except (RuntimeError, ValueError):
+            return False
+    return True
 
 
 def _run_narrowed(function: Function, args: Args, kwargs: Kwargs, name: str) -> Any:

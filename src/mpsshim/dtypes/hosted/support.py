@@ -5,6 +5,7 @@ from mpsshim.dtypes.hosted import (
     autograd,
     bypasses,
     compiling,
+    hooks,
     members,
     optimizers,
     scripts,
@@ -33,7 +34,8 @@ def _install(edits: Edits) -> None:
     later.optional("exact float64 in modules and constructors", bypasses.install)
     later.optional("exact float64 in fused optimizers", optimizers.install)
     # The first hosted tensor can be made inside one of these calls.
-    edits.optional("exact float64 in hooks and custom functions", autograd.install)
+    edits.optional("exact float64 in custom functions", autograd.install)
+    edits.optional("exact float64 in hooks", hooks.install)
     edits.optional("exact float64 in TorchScript", scripts.install)
     edits.optional("exact float64 in torch.compile", compiling.install)
     edits.optional("exact float64 in torch.func", transforms.install)

@@ -8,8 +8,10 @@ While subclass handling is off, as it is inside that handler, a hosted tensor te
 is on the CPU. The functions of this package run in that state unless they say otherwise.
 """
 
+import copyreg
 import functools
-import types
+import inspect
+import operator
 from typing import Any
 
 import torch
@@ -19,22 +21,43 @@ from mpsshim.pytorch import compiler, functorch
 from mpsshim.pytorch.internals import TensorBase
 from mpsshim.pytorch.operands import CPU, MPS
 from mpsshim.pytorch.subclasses import (
-    DATA,
+    has_own_handler,
     make_subclass,
     subclasses_are_on,
     without_subclasses,
 )
 
 
-class Hosted(Tensor):
-    plain_class: type[Tensor] = Tensor  # what it would be on the CPU
+class _HostedType(type(Tensor)):  # type: ignore[misc]
+    """The type of a hosted class, which bears its plain class's name and so is pickled as that."""
 
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+
+def _as_plain_class(kind: Any) -> Any:
+    return operator.getitem, ((kind.plain_class,), 0)
+
+
+copyreg.pickle(_HostedType, _as_plain_class)
+
+
+class Foremost:
+    """The first base of a hosted subclass: the few members that come before the subclass's own."""
+
+    __slots__ = ()
+
+    def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Make a tensor as the plain class does: `type(x)(data)` is hosted only if the data is."""
         made: Any = cls.plain_class.__new__(cls.plain_class, *args, **kwargs)
         if not isinstance(made, cls):  # otherwise Python makes this call
             made.__init__(*args, **kwargs)
         return made
+
+    def __init_subclass__(cls) -> None:
+        """Keep a hosted class out of any register of subclasses."""
+
+
+class Hosted(Tensor, metaclass=_HostedType):
+    plain_class: type[Tensor] = Tensor  # what it would be on the CPU
+    __new__ = vars(Foremost)["__new__"]
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -48,15 +71,6 @@ class Hosted(Tensor):
     def is_cpu(self) -> bool:  # type: ignore[override]
         return not subclasses_are_on()
 
-    @property
-    def data(self) -> Tensor:
-        with without_subclasses():
-            return host(DATA.__get__(self))
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        set_data(self, value)
-
     def as_subclass(self, cls: Any) -> Any:
         with without_subclasses():
             if self.layout is torch.strided and not self.is_nested:
@@ -68,6 +82,14 @@ class Hosted(Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         array = self.numpy()  # refused, as for any tensor on MPS, unless a patch allows it
         return array if dtype is None else array.astype(dtype, copy=False)
+
+
+# Libraries choose their backend by the module of a tensor's class, as opt_einsum and autoray do.
+Hosted.__module__, Hosted.__name__, Hosted.__qualname__ = Tensor.__module__, "Tensor", "Tensor"
+
+# `members.py` speeds these up by passing `__torch_function__` by, which a subclass may rely on.
+ATTRIBUTES = ("shape", "dtype", "ndim", "layout", "is_sparse", "is_leaf", "grad_fn", "is_nested")
+QUERIES = ("size", "dim", "ndimension", "numel", "is_floating_point", "is_complex", "stride")
 
 
 def is_hosted(value: object) -> bool:
@@ -86,26 +108,29 @@ def host(t: Tensor) -> Tensor:
 
 @functools.cache
 def hosted_class(kind: type[Tensor]) -> type[Tensor]:
-    """The hosted form of a tensor class, such as `nn.Parameter`."""
+    """The hosted form of a tensor class, such as `nn.Parameter`. Its own members come first."""
     if kind is Tensor:
         return Hosted
     if issubclass(kind, Hosted):
         return kind
-    namespace: dict[str, Any] = {"plain_class": kind, "__module__": kind.__module__}
+    namespace: dict[str, Any] = {
+        "plain_class": kind,
+        **{name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")},
+    }
+    if has_own_handler(kind):
+        for name in (*ATTRIBUTES, *QUERIES, "requires_grad"):
+            namespace[name] = inspect.getattr_static(kind, name)
     if becomes := getattr(kind, "cls_to_become", None):  # a lazy module's parameter
         namespace["cls_to_become"] = hosted_class(becomes)
-    return types.new_class(kind.__name__, (Hosted, kind), {}, lambda ns: ns.update(namespace))
-
-
-def set_data(t: Tensor, value: Tensor) -> None:
-    """`t.data = value`, after which `t` is hosted if the value was."""
-    is_seen = subclasses_are_on()
-    with without_subclasses():
-        DATA.__set__(t, value)
-        if isinstance(value, Hosted):
-            host(t)
-        elif isinstance(t, Hosted) and (is_seen or not value.is_cpu):
-            t.__class__ = t.plain_class  # type: ignore[assignment]
+    metaclass: Any = _HostedType
+    if not issubclass(_HostedType, type(kind)):
+        metaclass = type(type(kind).__name__, (_HostedType, type(kind)), {})
+        copyreg.pickle(metaclass, _as_plain_class)
+    # Not by a call of the metaclass, which may be the user's own.
+    parts = (kind.__name__, (Foremost, kind, Hosted), namespace)
+    made: type[Tensor] = type.__new__(metaclass, *parts)
+    _HostedType.__init__(made, *parts)
+    return made
 
 
 def alias(t: Tensor) -> Tensor:

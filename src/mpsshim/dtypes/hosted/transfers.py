@@ -7,6 +7,7 @@ can tell whether a copy is still right.
 import torch
 from torch import Tensor
 
+from mpsshim.dtypes.hosted import lineage
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import plain_to
 from mpsshim.pytorch.operands import CPU, MPS
@@ -18,13 +19,13 @@ def download(t: Tensor) -> Tensor:
     copy = plain_to(t, CPU, copy=True)  # in a trace, the flag tells it from the program's own move
     float64_work.record("moved", float64_work.DOWNLOADED, operands.nbytes(copy))
     float64_work.estimate_gpu_work()
-    return copy
+    return lineage.marked(copy, is_hosted=True)
 
 
 def upload(t: Tensor) -> Tensor:
     """A new device copy of a CPU tensor."""
     count_upload(t)
-    return plain_to(t, MPS)
+    return lineage.marked(plain_to(t, MPS), is_hosted=False)
 
 
 def count_upload(t: Tensor) -> None:

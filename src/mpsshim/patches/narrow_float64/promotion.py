@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
+from mpsshim.base import settings
 from mpsshim.dtypes import modes, policy, scalars
 from mpsshim.dtypes.entry import operators, values
 from mpsshim.dtypes.entry.values import LARGEST, SMALLEST
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.patching.edits import Edits
-from mpsshim.patching.facts import FLOAT64_WAS_DEFAULT, NARROWED
+from mpsshim.patching.facts import EXACT_WAS_SELECTED, FLOAT64_WAS_DEFAULT, MPS_IS_USED, NARROWED
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import first_use, internals, kernels, schemas, signatures
+from mpsshim.pytorch import first_use, internals, kernels, operands, schemas, signatures
 from mpsshim.pytorch.internals import Place
+from mpsshim.pytorch.operands import Args, Kwargs
 
 _PATCH = "narrow_float64"
 _FLOAT32 = torch.float32
@@ -35,6 +37,7 @@ OF_SEVERAL_TENSORS = frozenset(
     """.split()  # noqa: SIM905
 )
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "mod", "pow")  # `//` calls `floor_divide`
+_SCALING = {"mul", "multiply", "div", "divide", "truediv", "true_divide"}
 # Their backward formulas multiply by the operand. `mul_` and `lerp_` are left bare for optimizers.
 _SCALING_IN_PLACE = ("__imul__", "__itruediv__", "__ipow__", "div_", "pow_")
 # They promote integers as pointwise ops do, without the tag.
@@ -49,6 +52,7 @@ def cover_scalars(edits: Edits) -> None:
     places = [*schemas.named(OF_SEVERAL_TENSORS), *((Tensor, f"__{n}__") for n in _ARITHMETIC)]
     _wrap(later, (place for place in places if place[1] != "__truediv__"), _arithmetic)
     later.wrap(Tensor, "__truediv__", _divide)
+    later.wrap(Tensor, "__rmul__", _multiply_reflected)
     for name in _SCALING_IN_PLACE:
         later.wrap(Tensor, name, _scale_in_place)
     edits.when(NARROWED, functools.partial(values.install, covered=places))
@@ -80,6 +84,8 @@ def _cover_pointwise(edits: Edits) -> None:
     retry = functools.partial(operators.call_with_promotion_retry, _PATCH)
     _wrap(first_use.deferred(edits), (*schemas.named(names - OF_SEVERAL_TENSORS), *others), retry)
     kernels.intercept(edits, "aten::where.Scalar", _where)  # backward formulas call it
+    if settings.float64_mode() == "auto":
+        edits.when(MPS_IS_USED, lambda edits: EXACT_WAS_SELECTED.establish())
 
 
 def _wrap(edits: Edits, places: Iterable[Place], wrapper: Function) -> None:
@@ -100,6 +106,8 @@ def _arithmetic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
             and first.dtype is second.dtype is _FLOAT32
         ):
             return function(first, second)
+    if any(isinstance(value, complex) for value in (*args, *kwargs.values())):
+        args, kwargs = _with_complex_tensor(function, args, kwargs)
     scalars.note((*args, *kwargs.values()))
     if NARROWED.holds:
         values.check_operands(args, kwargs)
@@ -114,6 +122,32 @@ def _divide(divide: Function, t: Tensor, /, other: Any, **kwargs: Any) -> Any:
     return _arithmetic(divide, t, other, **kwargs)
 
 
+def _multiply_reflected(multiply: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], complex):
+        (t, *args), kwargs = _with_complex_tensor(multiply, (t, *args), kwargs)  # type: ignore[assignment]
+    return multiply(t, *args, **kwargs)
+
+
+def _with_complex_tensor(function: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Give a complex factor or divisor the precision of the 0-dim MPS tensor that it meets.
+
+    torch keeps such a number as complex128, and backward forgets that it was only a number.
+    """
+    given = (*args, *kwargs.values())
+    if has_torch_function(given) or signatures.plain_name(function.__name__) not in _SCALING:
+        return args, kwargs
+    t = next((t for t in given if isinstance(t, Tensor)), None)
+    if t is None or not t.is_mps or t.dim() or not operands.is_inexact(t):
+        return args, kwargs
+
+    def as_tensor(value: Any) -> Any:
+        if not isinstance(value, complex):
+            return value
+        return torch.tensor(value, dtype=torch.result_type(t, value), device=operands.CPU)
+
+    return tuple(map(as_tensor, args)), {name: as_tensor(value) for name, value in kwargs.items()}
+
+
 def _scale_in_place(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Narrow the scalar in `loss *= scalar`, which works as it is, but would fail in backward."""
     if len(args) > 1 and isinstance(args[1], Tensor) and not has_torch_function(args):
@@ -123,6 +157,8 @@ def _scale_in_place(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if promotes and (target.requires_grad or other.requires_grad):
             with modes.float64("narrow"):  # the target keeps its dtype in any mode
                 return policy.promote(function, args, kwargs, _PATCH)
+    elif len(args) > 1 and isinstance(args[1], complex):
+        args, kwargs = _with_complex_tensor(function, args, kwargs)
     return function(*args, **kwargs)
 
 
