@@ -39,15 +39,25 @@ def pytest_configure():
         raise pytest.UsageError("there is no mps device, real or simulated")
 
 
+def pytest_generate_tests(metafunc):
+    """With --exhaustive, the tests of `exact` and `sparse` run under `heal` and `verify` as well."""
+    name = metafunc.module.__name__
+    if metafunc.config.getoption("--exhaustive") and name.startswith(("test_exact", "test_sparse")):
+        metafunc.parametrize("fresh_start", [None, "heal", "verify"], indirect=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("simulator") and sys.platform == "darwin":
         pytest.skip("needs the simulated device")
 
 
 @pytest.fixture(autouse=True)
-def fresh_start():
+def fresh_start(request):
     """Each test starts with every patch off, no events and a fixed seed."""
     mpsshim.disable()
+    if checker := getattr(request, "param", None):
+        request.getfixturevalue("monkeypatch").setenv(f"MPSSHIM_{checker.upper()}", "1")
+        mpsshim.enable(checker)
     events.clear()
     torch.manual_seed(0)
     yield

@@ -1,11 +1,12 @@
-"""Small generated programs: unchanged on the CPU, and the CPU's results on `mps` in each mode."""
+"""Small generated programs: unchanged on the CPU, and the CPU's results on `mps` under each setting."""
 
 import itertools
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from helpers import recorded
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import mpsshim
@@ -13,6 +14,53 @@ import mpsshim
 F64 = torch.float64
 DTYPES = st.sampled_from([F64, F64, torch.float32, torch.int64])
 SLOT = st.integers(0, 7)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def backward(t):
+    t.sum().backward(retain_graph=True)
+
+
+def hooked(a, b):
+    mask = b.detach().sum() > 2
+    a.register_hook(lambda gradient: None if gradient is None else gradient * mask + 1)
+    return a
+
+
+def node_hooked(a, b):
+    result, mask = a * 2, b.detach().sum() > 2
+    if result.grad_fn is not None:
+        result.grad_fn.register_prehook(lambda of: tuple(g if g is None else g * mask for g in of))
+    return result
+
+
+def trained(d, t, a, b):
+    """A module with tied weights and a hook, which is made on the CPU and then moved and cast."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in "ab")).double()
+    model[1].weight = torch.nn.init.constant_(model[0].weight, 0.25)
+    model.register_buffer("mask", torch.eye(2, dtype=torch.bool))
+    model[0].weight.register_hook(lambda gradient: gradient * model.mask)
+    model.to(d).to(F64 if t is F64 else torch.float32)
+    backward(model(a.to(model[0].weight.dtype, copy=True)))
+    torch.optim.SGD(model.parameters(), 0.125, foreach=True).step()
+    torch._foreach_mul_([w for w in model.state_dict().values() if w.is_floating_point()], 0.5)
+    return model[0].weight.detach()
+
+
+def looked_up(d, t, a, b):
+    """The sparse gradient of an embedding."""
+    table = torch.nn.Embedding(3, 2, sparse=True, _weight=torch.ones(3, 2)).to(d, t)
+    backward(table(torch.tensor([2, 2], device=d)) * a)
+    return table.weight.grad.to_dense()
+
+
+def in_place(function, a, *rest):
+    function(*rest)
+    return a
+
 
 # Each step is (name, dtype, slot, slot); it is given the device, the dtype and two tensors.
 STEPS = {
@@ -46,6 +94,29 @@ STEPS = {
     "data": lambda d, t, a, b: (a.data.add_(1), a)[1],
     "gradient": lambda d, t, a, b: torch.autograd.grad(a.sum(), b, retain_graph=True)[0].clone(),
     "backward": lambda d, t, a, b: ((a * b).sum().backward(retain_graph=True), a)[1],
+    "hook": lambda d, t, a, b: hooked(a, b),
+    "node hook": lambda d, t, a, b: node_hooked(a, b),
+    "tied module": trained,
+    "sparse gradient": looked_up,
+    "alias": lambda d, t, a, b: a.data,
+    "foreach": lambda d, t, a, b: torch._foreach_add([a, b], [b, b])[0],
+    "foreach_mul_": lambda d, t, a, b: in_place(
+        torch._foreach_mul_, a, [a.data, b.data, a.data], 2
+    ),
+    "foreach_add_": lambda d, t, a, b: in_place(
+        torch._foreach_add_, a, [a.data, b.data], [b.detach().clone(), b.data]
+    ),
+    "foreach_copy_": lambda d, t, a, b: in_place(
+        torch._foreach_copy_, a, [a.data], [b.detach().cpu().clone()]
+    ),
+    "subclass": lambda d, t, a, b: a.clone().as_subclass(Tagged),
+    "phase": lambda d, t, a, b: torch.exp(0.125j * a.sum().clamp(-8, 8)).imag.clone(),
+    "complex scalar": lambda d, t, a, b: (
+        a / (1 + 1j) * torch.tensor(2j, dtype=torch.complex128)
+    ).real.clone(),
+    "as_tensor": lambda d, t, a, b: torch.as_tensor(
+        a.as_subclass(torch.Tensor).to("cpu", F64, copy=True), dtype=t, device=d
+    ),
 }
 PROGRAMS = st.lists(
     st.tuples(st.sampled_from(list(STEPS)), DTYPES, SLOT, SLOT), min_size=4, max_size=14
@@ -64,7 +135,7 @@ def execute(program, device):
         a, b = (tensors[-1 - slot % len(tensors)] for slot in slots)
         try:
             tensors.append(STEPS[name](device, dtype, a, b))
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, TypeError):
             if device == "mps":
                 raise
             return None, index
@@ -105,22 +176,33 @@ def test_the_cpu_is_unchanged_bit_for_bit():
 
 @pytest.mark.slow
 @pytest.mark.simulator  # a Mac rounds float32 otherwise, which shows in float64 results
-@pytest.mark.parametrize("mode", ["auto", "narrow", "exact"])
-@quick
-@given(program=PROGRAMS)
-def test_mps_matches_the_cpu(mode, program):
+@pytest.mark.parametrize("patch", ["", "heal", "verify", "cuda", "device_align"])
+@pytest.mark.parametrize("mode", ["auto", "narrow", "exact", "auto, by default dtype"])
+def test_mps_matches_the_cpu(mode, patch, monkeypatch, request):
+    monkeypatch.setenv("MPSSHIM_FLOAT64", mode.partition(",")[0])
     mpsshim.enable()
-    program = valid_part(program)
-    with mpsshim.float64(mode):
+    if patch:
+        mpsshim.enable(patch)
+    torch.set_default_dtype(F64 if "default" in mode else torch.float32)
+    is_exact = mode not in ("auto", "narrow")
+
+    @settings(quick, max_examples=400 if request.config.getoption("--exhaustive") else 30)
+    @seed(f"{mode} {patch}")
+    @given(PROGRAMS)
+    def matches(program):
+        program = valid_part(program)
         expected, actual = execute(program, "cpu")[0], execute(program, "mps")[0]
-        is_exact = torch.zeros(1, dtype=F64, device="mps").dtype is F64
-    assert aliasing(actual) == aliasing(expected)
-    for got, wanted in zip(actual, expected, strict=True):
-        dtype = torch.float32 if wanted.dtype is F64 and not is_exact else wanted.dtype
-        assert (got.device.type, got.dtype, got.requires_grad) == (
-            "mps",
-            dtype,
-            wanted.requires_grad,
-        )
-        tolerance = 1e-12 if dtype is F64 else 1e-4
-        torch.testing.assert_close(got.cpu(), wanted.to(dtype), rtol=tolerance, atol=tolerance)
+        assert aliasing(actual) == aliasing(expected)
+        for got, wanted in zip(actual, expected, strict=True):
+            dtype = torch.float32 if wanted.dtype is F64 and not is_exact else wanted.dtype
+            assert (got.device.type, got.dtype) == ("mps", dtype)
+            assert (got.requires_grad, repr(type(got))) == (
+                wanted.requires_grad,
+                repr(type(wanted)),
+            )
+            tolerance = 1e-12 if dtype is F64 else 1e-4
+            pair = (t.detach().as_subclass(torch.Tensor) for t in (got.cpu(), wanted.to(dtype)))
+            torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance)
+        assert not [event.what for event in recorded() if event.kind == "finding"]
+
+    matches()
