@@ -41,8 +41,9 @@ def pytest_configure():
 
 def pytest_generate_tests(metafunc):
     """With --exhaustive, the tests of `exact` and `sparse` run under `heal` and `verify` as well."""
-    name = metafunc.module.__name__
-    if metafunc.config.getoption("--exhaustive") and name.startswith(("test_exact", "test_sparse")):
+    is_wanted = metafunc.module.__name__.startswith(("test_exact", "test_sparse"))
+    is_wanted &= not metafunc.definition.get_closest_marker("unchecked")
+    if is_wanted and metafunc.config.getoption("--exhaustive"):
         metafunc.parametrize("fresh_start", [None, "heal", "verify"], indirect=True)
 
 

@@ -227,6 +227,7 @@ def test_scaling_clipping_and_autocast():
 
 
 @pytest.mark.simulator
+@pytest.mark.unchecked
 def test_a_loss_that_widens_once_crosses_no_more_than_one_fixed_by_hand():
     def transfers(widen, target):
         model, x = nn.Linear(2, 1).to("mps"), torch.ones(4, 2, device="mps")

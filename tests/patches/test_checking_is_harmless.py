@@ -33,7 +33,20 @@ def with_a_graph_break(x):
     return (y * 3 if y.sum().item() > 0 else y).cos()
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def sparse_gradient():
+    table = torch.nn.EmbeddingBag(3, 2, sparse=True).to("mps")
+    table(torch.tensor([[0, 2]], device="mps")).sum().backward()
+    return table.weight.grad.to_dense()
+
+
 PROGRAMS = {
+    "a subclass": lambda: [Tagged(data).tolist() for data in (mps(1.0), [2.0], torch.ones(1))],
+    "a sparse gradient": sparse_gradient,
+    "a compiled subclass": compiled(lambda: lambda x: Tagged(x.sin()) * 2, 3),
     "tied": tied(lambda ts: torch._foreach_mul_(ts, 0.5)),
     "tied, and read": tied(lambda ts: torch._foreach_add_(ts, ts[::-1])),
     "tied, crosswise": tied(lambda ts: torch._foreach_lerp_(ts[:2], ts[1:], 0.25)),
@@ -43,6 +56,9 @@ PROGRAMS = {
     ),
     "columns": on_views(lambda x: x[::2].add_(x[1::2])),
     "strides that torch cannot judge": on_views(lambda x: x[2::2].add_(x[:-2:2])),
+    "an alias that torch takes for another tensor": on_views(
+        lambda x: x[::2].index_add_(0, torch.arange(6, device="mps"), x[::2])
+    ),
     "out is the input": on_views(lambda x: torch.mul(x, x.view(-1), out=x.view(-1))),
     "another dtype": on_views(lambda x: torch._foreach_neg_([x, x.view(torch.int32)[:1]])),
     "an expanded target": on_views(lambda x: x[:1].expand(3).fill_(7)),
@@ -56,7 +72,7 @@ PROGRAMS = {
     "a graph break": compiled(lambda: with_a_graph_break, 5, 7),
     "a compiled LSTM": compiled(lambda: torch.nn.LSTM(3, 2).to("mps"), 4, 1, 3),
 }
-SLOW = ("a graph break", "a compiled LSTM")
+SLOW = ("a graph break", "a compiled subclass", "a compiled LSTM")
 
 
 def outcome(name):

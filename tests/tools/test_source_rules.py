@@ -13,14 +13,13 @@ PACKAGE = SOURCE / "mpsshim"
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(SOURCE.rglob("*.py"))}
 
 PRIVATE_TORCH_NAMES_ALLOWED = {
-    "comparing/worker.py": {"_exit"},  # of `os`
     "patches/built_in.py": {"torchdiffeq._impl"},
     "patching/proxies.py": {"torch.jit._builtins", "_find_builtin", "_register_builtin"},
     "patching/warning_frames.py": {"torch._dynamo", "_recompile_re"},
 }
 # Private names of Python and of the patched libraries, and those that our own classes define.
 NOT_TORCHS = re.compile(
-    r"_(getframe|current_frames|initializing|showwarnmsg|bootstrap_inner|replace|asdict|fields"
+    r"_(exit|getframe|current_frames|initializing|showwarnmsg|bootstrap_inner|replace|asdict|fields"
     r"|at_fork_reinit|shutdown|add|awaited|log_z|cholesky|self_\w+)"
 )
 TAKE_A_NAME = {"getattr", "hasattr", "setattr", "delattr", "wrap", "wrap_if_present", "set"}

@@ -3,6 +3,9 @@
 import functools
 import threading
 import warnings
+from typing import Any
+
+from torch import Tensor
 
 from mpsshim.checking import higher_order, rerun
 from mpsshim.checking.mode import Handler, Watcher
@@ -31,8 +34,21 @@ def _enter(edits: Edits) -> None:
     _watcher.__enter__()  # type: ignore[no-untyped-call]
     edits.on_undo(functools.partial(_leave, _watcher))
     edits.wrap(threading.Thread, "_bootstrap_inner", _watcher.run)
+    edits.set(Tensor, "__new__", staticmethod(_new_tensor))
     higher_order.install(_watcher, edits)
     edits.wrap_if_present(warnings, "_showwarnmsg", rerun.show_unless_rerunning)
+
+
+@functools.wraps(Tensor.__new__, assigned=())  # the compiler compares its signature with its own
+def _new_tensor(cls: type[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    """Make `Subclass(data)` outside the mode, under which torch cannot give its result that class."""
+    if cls is Tensor or internals.current_mode() is not _watcher:
+        return internals.TensorBase.__new__(cls, *args, **kwargs)
+    internals.pop_mode(None)
+    try:
+        return internals.TensorBase.__new__(cls, *args, **kwargs)
+    finally:
+        internals.push_mode(_watcher)
 
 
 def _leave(watcher: Watcher) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from mpsshim.checking.patterns import computes_values, may_copy
 from mpsshim.patching import pause
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, operands
+from mpsshim.pytorch import compiler, internals, operands
 from mpsshim.pytorch.internals import LightDispatchMode, OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
 
@@ -85,7 +85,8 @@ class Watcher(LightDispatchMode):
             if may_copy(op):
                 self._copying.add(id(op))
         try:
-            if types or not isinstance(op, OpOverload):
+            is_fake = internals.count_modes() and compiler.active_fake_mode()
+            if types or is_fake or not isinstance(op, OpOverload):
                 return op(*args, **(kwargs or {}))
             with internals.without_torch_function():  # C++ made the call, and would ask no subclass
                 is_watching = not (pause.is_on or self._thread.is_paused)

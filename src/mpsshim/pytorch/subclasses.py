@@ -2,13 +2,20 @@
 
 import functools
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch.internals import NO_TORCH_FUNCTION, Part, TensorBase, find, place
 from mpsshim.pytorch.operands import name_of
+
+if TYPE_CHECKING:
+    from torch._C import _TensorMeta
+
+    TensorType = _TensorMeta
+else:
+    TensorType = type(Tensor)
 
 _PART: Part = "exact float64"
 

@@ -43,7 +43,7 @@ def _call_with_any_data(function: Function, /, *args: Any, **kwargs: Any) -> Any
     if not isinstance(data, Tensor):
         return _call_with_any_dtype(function, *args, **kwargs)
     like = args[0] if name == "new_tensor" else data
-    if is_hosted(data):
+    if isinstance(data, Hosted) and is_hosted(data):
         if like is not data:  # older releases would take the data's device
             kwargs["device"] = kwargs.get("device") or like.device
         return policy.from_hosted_data(function, data, args, kwargs)

@@ -21,6 +21,7 @@ from mpsshim.pytorch import compiler, functorch
 from mpsshim.pytorch.internals import TensorBase
 from mpsshim.pytorch.operands import CPU, MPS
 from mpsshim.pytorch.subclasses import (
+    TensorType,
     has_own_handler,
     make_subclass,
     subclasses_are_on,
@@ -28,7 +29,7 @@ from mpsshim.pytorch.subclasses import (
 )
 
 
-class _HostedType(type(Tensor)):  # type: ignore[misc]
+class _HostedType(TensorType):
     """The type of a hosted class, which bears its plain class's name and so is pickled as that."""
 
 
@@ -57,7 +58,9 @@ class Foremost:
 
 class Hosted(Tensor, metaclass=_HostedType):
     plain_class: type[Tensor] = Tensor  # what it would be on the CPU
-    __new__ = vars(Foremost)["__new__"]
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return Foremost.__new__(cls, *args, **kwargs)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

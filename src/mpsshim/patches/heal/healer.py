@@ -52,19 +52,18 @@ class Healer:
         current = pattern.remedy or remedies.NONE
         with hidden():
             copyable = aliases.merged(op, args, kwargs) if pattern.can_be_judged else None
-        if copyable is None:
+            question = None
+            if copyable is not None and can_hold(copyable):
+                question = _ask_cpu(Case.of(op, *copyable), pattern)
+        if copyable is None or question is None:
             checks.count_unjudged(PATCH)
-            return op(*args, **kwargs)
+            if copyable is None or current is remedies.NONE:
+                return op(*args, **kwargs)
+            return current.call(op, *copyable)
         args, kwargs = copyable
         with hidden():
-            if not can_hold((args, kwargs)):
-                question = None
-            elif question := _ask_cpu(Case.of(op, args, kwargs), pattern):
-                on_scratch = [] if pattern.checks else probes.for_question(question)
-                ladder = remedies.to_try(current, args, kwargs)
-        if question is None:
-            checks.count_unjudged(PATCH)
-            return current.call(op, args, kwargs)
+            on_scratch = [] if pattern.checks else probes.for_question(question)
+            ladder = remedies.to_try(current, args, kwargs)
         if question.expected is not None:
             checks.count(pattern)
         elif not patterns.is_random(op, args, kwargs):
@@ -119,11 +118,12 @@ class Healer:
 
 
 def _ask_cpu(case: Case, pattern: Pattern) -> Question | None:
-    """The case with the CPU's answer; None if the CPU refuses it too, or has no such kernel."""
+    """The case with the CPU's answer; None if it refuses the call, or has no dense answer."""
     if not answers.has_one(case):
         return Question(case, None)
     try:
-        return Question(case, rerun.on_cpu(case))
+        expected = rerun.on_cpu(case)
+        return Question(case, expected) if can_hold(expected) else None
     except NotImplementedError:
         warn(f"heal cannot check {operands.name_of(case.op)}: the CPU has no kernel for this call")
         pattern.count_check()
