@@ -27,7 +27,7 @@ def test_the_generated_pages_are_current():
 def test_the_readme_shows_what_its_example_prints(tmp_path):
     readme = (ROOT / "README.md").read_text("utf-8")
     code, shown = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", readme, re.DOTALL).groups()
-    done = command(script(tmp_path / "train.py", code), cwd=tmp_path)
+    done = command(script(tmp_path / "train.py", code).name, cwd=tmp_path)
     assert done.stdout + done.stderr == shown
 
 

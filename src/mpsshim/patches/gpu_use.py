@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function_unary
 
 from mpsshim.base import settings
 from mpsshim.patching import facts
@@ -35,33 +34,29 @@ def probe() -> None:
 
 def _watch_training(edits: Edits) -> None:
     """Note the device of a backward pass's loss, if that of the pass before was another."""
-    last_was_on_gpu: bool | None = None
 
     def note(outputs: Sequence[Any]) -> None:
-        nonlocal last_was_on_gpu
         if not outputs or type(loss := outputs[0]) is not Tensor:
             return  # a subclass may be hosted, or stand in while torch compiles
-        if not has_torch_function_unary(loss) and loss.is_mps is last_was_on_gpu:
-            return  # nearly every pass, which is spared the cost of the guard
         with internals.without_torch_function():
             on_gpu, on_cpu = loss.is_mps, loss.is_cpu
-        if (on_gpu or on_cpu) and on_gpu is not last_was_on_gpu:
-            last_was_on_gpu = on_gpu
+        if (on_gpu or on_cpu) and on_gpu is not watch.was_on_gpu:
+            watch.was_on_gpu = on_gpu
             what = gpu_use.TRAINED_ON_GPU if on_gpu else gpu_use.TRAINED_ON_CPU
             events.record(gpu_use.PATCH, "note", what, message=None if on_gpu else "cpu-training")
 
     def forget() -> None:
-        nonlocal last_was_on_gpu
-        last_was_on_gpu = None
+        watch.was_on_gpu = None
 
     def first_pass(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
         note(outputs)
-        if last_was_on_gpu is not None:
+        if watch.was_on_gpu is not None:
             first.undo()
         return run(outputs, *args, **kwargs)
 
+    watch = backward_engine.DeviceWatch(note)
     events.on_clear.append(forget)
     edits.on_undo(lambda: events.on_clear.remove(forget))
-    backward_engine.run_inside(edits, note)
+    backward_engine.watch_device(edits, watch)
     first = edits.nested("first pass")  # until MPS is used, every later pass is on the CPU too
     first.until(facts.MPS_IS_USED, lambda part: part.wrap(*internals.BACKWARD_ENGINE, first_pass))

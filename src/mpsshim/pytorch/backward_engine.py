@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -19,6 +20,22 @@ before_next_pass: set[Callable[[], None]] = set()  # it is called once
 _contexts: dict[str, ContextFor] = {}
 _before_create_graph: dict[str, Callable[[], None]] = {}
 _seed_adjusters: dict[str, Callable[[Sequence[Any], Seeds], Seeds]] = {}
+
+
+class DeviceWatch:
+    """Is shown the outputs of each pass, unless its loss is plainly where the last one was."""
+
+    def __init__(self, show: Callable[[Sequence[Any]], None]) -> None:
+        self.show = show
+        self.was_on_gpu: bool | None = None
+
+
+_device_watches: dict[str, DeviceWatch] = {}
+
+
+def watch_device(edits: Edits, watch: DeviceWatch) -> None:
+    install(edits)
+    edits.put(_device_watches, edits.name, watch)
 
 
 def run_inside(edits: Edits, context_for: ContextFor) -> None:
@@ -55,13 +72,14 @@ def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) ->
     if _seed_adjusters and args:
         for adjust in list(_seed_adjusters.values()):
             args = (adjust(outputs, args[0]), *args[1:])
-    entered = []
-    for make in (*_contexts.values(),):
-        if (context := make(outputs)) is not None:
-            entered.append(context)
-    if not entered:
+    if outputs and type(loss := outputs[0]) is Tensor:
+        for watch in (*_device_watches.values(),):
+            if has_torch_function_unary(loss) or loss.is_mps is not watch.was_on_gpu:
+                watch.show(outputs)
+    if not _contexts:
         return run(outputs, *args, **kwargs)
     with contextlib.ExitStack() as stack:
-        for context in entered:
-            stack.enter_context(context)
+        for make in (*_contexts.values(),):
+            if (context := make(outputs)) is not None:
+                stack.enter_context(context)
         return run(outputs, *args, **kwargs)
