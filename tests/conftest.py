@@ -66,6 +66,7 @@ def fresh_start(request):
     torch.set_default_device(None)
     os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)  # importing MACE sets it
     mpsshim.disable()
+    os.environ.pop("MPSSHIM_EXACT_FOR", None)
 
 
 @pytest.fixture(scope="session")

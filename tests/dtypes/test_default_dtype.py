@@ -94,3 +94,23 @@ def test_that_the_gpu_gives_nothing_is_said_during_the_run(uses_gpu, monkeypatch
     for _ in range(130):
         x = (x * on_gpu).sin()
     assert capsys.readouterr().err.count("[gpu-gave-nothing]") == (not uses_gpu)
+
+
+def test_what_is_converted_to_an_exact_tensor_is_exact_after_the_default_has_gone():
+    torch.set_default_dtype(torch.float64)
+    x = torch.tensor([0.1], device="mps")
+    torch.set_default_dtype(torch.float32)
+    assert x.cpu().to(x).item() == 0.1
+    assert torch.nn.Linear(1, 1).to(x).weight.dtype is torch.float64
+
+
+@pytest.mark.slow
+def test_a_child_keeps_float64_while_its_parent_has_that_default():
+    code = """
+        import subprocess, sys, torch
+        child = "import torch; print(torch.ones(1, device='mps').double().dtype)"
+        for dtype in (torch.float64, torch.float32):
+            torch.set_default_dtype(dtype)
+            subprocess.run([sys.executable, "-c", child])
+    """
+    assert run(code, MPSSHIM=1).stdout.split() == ["torch.float64", "torch.float32"]

@@ -173,3 +173,33 @@ def test_a_constructor_keeps_the_place(kind):
     made = kind(x)
     assert isinstance(made, kind) and made.is_mps and made.equal(x)
     assert kind(x.cpu()).is_cpu
+
+
+def test_a_hosted_and_a_float32_tensor_are_of_one_class_to_its_methods():
+    class Quantity(torch.Tensor):
+        made = 0
+
+        def __radd__(self, other):
+            return "reflected"
+
+        def is_like(self, other):
+            type(self).made += 1
+            return isinstance(other, type(self))
+
+    x = matrix("mps")
+    exact, small = x.as_subclass(Quantity), x.float().as_subclass(Quantity)
+    assert x + small == x + exact == "reflected"
+    assert exact.is_like(small) and small.is_like(exact) and not exact.is_like(x)
+    assert Quantity.made == 3 and isinstance(x.float().to(exact), Quantity)
+
+
+def test_a_handler_may_call_other_functions():
+    class Subtracting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            function = torch.sub if function is torch.add else function
+            return super().__torch_function__(function, types, args, kwargs)
+
+    got = torch.add(matrix("mps").as_subclass(Subtracting), torch.ones(2, device="mps"))
+    assert isinstance(got, Subtracting) and got.is_mps
+    assert got.tolist() == (matrix("cpu") - 1).tolist()

@@ -154,3 +154,21 @@ def test_a_complex_number_needs_only_its_patch():
         derivatives(COMPLEX_NUMBERS["reflected"], "mps")
     mpsshim.enable("narrow_float64")
     same(*(derivatives(COMPLEX_NUMBERS["reflected"], device) for device in ("mps", "cpu")))
+
+
+BUILDERS = {
+    "coo": lambda v, **options: torch.sparse_coo_tensor([[0, 1]], v, (2,), **options).to_dense(),
+    "csr": lambda v, **options: torch.sparse_csr_tensor([0, 2], [0, 1], v, **options).to_dense()[0],
+    "nested": lambda v, **options: torch.nested.nested_tensor([v], **options)[0],
+    "as_nested": lambda v, **options: torch.nested.as_nested_tensor([v], **options)[0],
+    "module_load": lambda v, **options: torch.zeros(2, **options).module_load(v),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype|invariant)")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", BUILDERS)
+def test_other_layouts_are_built_on_the_cpu_from_the_device(name, dtype, exact):
+    values = torch.tensor([0.5, 2.0], dtype=dtype, device="mps")
+    made = BUILDERS[name](values, dtype=torch.float64, device="cpu")
+    assert (made.device.type, made.dtype, made.tolist()) == ("cpu", torch.float64, [0.5, 2])

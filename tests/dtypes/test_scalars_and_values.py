@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import f64, fails_without_patch, mps, same
+from helpers import f64, fails_without_patch, mps, run, same
 
 import mpsshim
 
@@ -128,3 +128,14 @@ def test_ordinary_values_get_no_warning():
         x = f64(0, 1).to("mps")
         results = x.clamp(1e-30, torch.inf), x * mps(2, 3), x + 0.0, x[IDS * 0], f64(0) + TINY
     assert [t.sum().item() for t in results] == [1, 3, 1, 0, TINY]
+
+
+@pytest.mark.slow
+def test_a_watched_tensor_can_still_be_swapped():
+    code = """
+        import mpsshim, torch
+        torch.ones(1, device="mps")
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        assert torch.nn.Linear(2, 2).double().to("mps").weight.is_mps
+    """
+    run(code)

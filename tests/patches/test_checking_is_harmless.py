@@ -45,6 +45,7 @@ def sparse_gradient():
 
 PROGRAMS = {
     "a subclass": lambda: [Tagged(data).tolist() for data in (mps(1.0), [2.0], torch.ones(1))],
+    "as_subclass": lambda: mps(1.0).as_subclass(Tagged).tolist(),
     "a sparse gradient": sparse_gradient,
     "a compiled subclass": compiled(lambda: lambda x: Tagged(x.sin()) * 2, 3),
     "tied": tied(lambda ts: torch._foreach_mul_(ts, 0.5)),

@@ -116,3 +116,13 @@ def test_a_failed_write_leaves_the_earlier_report(can_replace, tmp_path):
     """
     assert "cannot be written" in run(code, MPSSHIM=1, MPSSHIM_REPORT=report).stderr
     assert list(tmp_path.iterdir()) == [report] and report.read_text() == '{"events": []}'
+
+
+@pytest.mark.slow
+def test_a_report_to_redirected_output_erases_none_of_it(tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    code = (
+        f"import os, torch; os.dup2(os.open({str(log)!r}, os.O_WRONLY | os.O_APPEND), 1); print(1)"
+    )
+    run(code, MPSSHIM=1, MPSSHIM_REPORT="/dev/stdout")
+    assert "events" in json.loads(log.read_text().removeprefix("earlier\n1\n"))

@@ -99,7 +99,14 @@ class Record(dict):
     pass
 
 
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
 CONTAINERS = {
+    "attributes": (lambda t: Attributes(value=t), lambda c: c.value),
     "named": (lambda t: collections.namedtuple("Named", "value")(t), lambda c: c.value),
     "torch's": (lambda t: t.max(0, True), lambda c: c.values),
     "default": (lambda t: collections.defaultdict(list, value=t), lambda c: c["value"]),
@@ -128,3 +135,19 @@ def test_a_model_output():
     assert isinstance(result, BaseModelOutput) and result.hidden_states is None
     assert result.last_hidden_state.is_mps and result["attentions"][0].is_mps
     assert result[0].tolist() == [2]
+
+
+@pytest.mark.usefixtures("exact")
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_users_function_returns_hosted_tensors_in_any_container(name):
+    pack, unpack = CONTAINERS[name]
+    result = unpack(overridable("pack", lambda x: pack(x * 2))(f64(1).to("mps")))
+    assert (result.device.type, result.dtype, result.item()) == ("mps", torch.float64, 2)
+
+
+@pytest.mark.usefixtures("exact")
+@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="it gets copies")
+def test_a_users_function_returns_true_views():
+    small = mps(1.0, 2.0)
+    overridable("head", lambda x, y: y[:1])(f64(1).to("mps"), small).zero_()
+    assert small.tolist() == [0, 2]

@@ -11,6 +11,7 @@ from mpsshim.checking import higher_order, rerun
 from mpsshim.checking.mode import Handler, Watcher
 from mpsshim.ops import forced
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.proxies import Function
 from mpsshim.patching.shared_edits import shared
 from mpsshim.pytorch import compiler, internals
 
@@ -35,18 +36,25 @@ def _enter(edits: Edits) -> None:
     edits.on_undo(functools.partial(_leave, _watcher))
     edits.wrap(threading.Thread, "_bootstrap_inner", _watcher.run)
     edits.set(Tensor, "__new__", staticmethod(_new_tensor))
+    edits.wrap(Tensor, "as_subclass", _outside_the_mode)
     higher_order.install(_watcher, edits)
     edits.wrap_if_present(warnings, "_showwarnmsg", rerun.show_unless_rerunning)
 
 
 @functools.wraps(Tensor.__new__, assigned=())  # the compiler compares its signature with its own
 def _new_tensor(cls: type[Tensor], /, *args: Any, **kwargs: Any) -> Any:
-    """Make `Subclass(data)` outside the mode, under which torch cannot give its result that class."""
-    if cls is Tensor or internals.current_mode() is not _watcher:
+    if cls is Tensor:
         return internals.TensorBase.__new__(cls, *args, **kwargs)
+    return _outside_the_mode(internals.TensorBase.__new__, cls, *args, **kwargs)
+
+
+def _outside_the_mode(make: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a tensor of a subclass. Under a mode, torch cannot give the result that class."""
+    if internals.current_mode() is not _watcher:
+        return make(*args, **kwargs)
     internals.pop_mode(None)
     try:
-        return internals.TensorBase.__new__(cls, *args, **kwargs)
+        return make(*args, **kwargs)
     finally:
         internals.push_mode(_watcher)
 

@@ -68,17 +68,24 @@ def exact_for(patch: str) -> "Choice":
 
 def choose_exact(edits: Edits) -> None:
     """Let a patch choose `exact` for the whole process, unless the user has chosen otherwise."""
-    edits.on_undo(_tell_children)
+    edits.on_undo(tell_children)
     edits.put(_choosers, edits.name, None)
-    _tell_children()
+    tell_children()
     prepare()
 
 
-def _tell_children() -> None:
-    if names := ",".join(sorted({*_choosers, *_inherited})):
+def tell_children() -> None:
+    """Have the processes that start from now on choose `exact` if this whole one does."""
+    by_dtype = [DEFAULT_DTYPE] if _default_is_float64() else []
+    if names := ",".join(sorted({*_choosers, *_inherited, *by_dtype})):
         os.environ[_INHERITED] = names
     else:
         os.environ.pop(_INHERITED, None)
+
+
+def _default_is_float64() -> bool:
+    torch = sys.modules["torch"]
+    return torch.get_default_dtype() is torch.float64
 
 
 def is_exact() -> bool:
@@ -86,7 +93,7 @@ def is_exact() -> bool:
     mode = region.mode or settings.float64_mode()
     if mode != "auto" or region.chooser or _choosers or _inherited:
         return mode != "narrow"
-    torch = sys.modules["torch"]
+    torch = sys.modules["torch"]  # `_default_is_float64`, less a call for each batch
     return torch.get_default_dtype() is torch.float64
 
 
@@ -138,8 +145,8 @@ def prepare() -> None:
         return
     region = _region.get()
     mode = region.mode or settings.float64_mode()
-    is_chosen = region.chooser not in (None, DEFAULT_DTYPE) or _choosers or _inherited
-    if mode == "exact" or (mode == "auto" and is_chosen):
+    choosers = {region.chooser, *_choosers, *_inherited} - {None, DEFAULT_DTYPE}
+    if mode == "exact" or (mode == "auto" and choosers):
         facts.EXACT_WAS_SELECTED.establish()
 
 

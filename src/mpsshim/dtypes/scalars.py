@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mpsshim.dtypes.hosted.tensor import Hosted
@@ -30,6 +31,7 @@ def watch(edits: Edits) -> None:
     later.wrap(Tensor, "cpu", _note_result)
     later.wrap(nn.Parameter, "__new__", _note_result)
     later.wrap(nn.Module, internals.CONVERT_STATE, _note_converted)
+    later.wrap(torch.utils, "swap_tensors", _swap)
     backward_engine.install(edits)
     edits.when(MPS_IS_USED, _look_back)
 
@@ -86,3 +88,13 @@ def _note_converted(convert: Function, module: nn.Module, /, *args: Any, **kwarg
     result = convert(module, *args, **kwargs)
     note(nn.Module.parameters(module, recurse=False))
     return result
+
+
+def _swap(swap: Function, /, t1: Tensor, t2: Tensor) -> None:
+    """Let go of the two for a moment: torch refuses a tensor that has a weak reference."""
+    for t in (t1, t2):
+        _undecided.pop(id(t), None)
+    try:
+        swap(t1, t2)
+    finally:
+        note((t1, t2))

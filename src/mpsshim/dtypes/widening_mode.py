@@ -1,7 +1,6 @@
 """The workings of `mpsshim.float64_on_cpu`: a mode that runs every op on wide CPU copies."""
 
 import contextlib
-import operator
 import time
 from typing import Any
 
@@ -15,7 +14,7 @@ from mpsshim.dtypes.request import DOUBLES, double_of
 from mpsshim.dtypes.wide_copies import WideCopies
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import mapping, operands, signatures, subclasses
-from mpsshim.pytorch.internals import HOOKS_ATTRIBUTE, device_constructors, pytree_nodes
+from mpsshim.pytorch.internals import HOOKS_ATTRIBUTE, device_constructors
 from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs, is_inexact
 from mpsshim.recording import events
 
@@ -54,24 +53,12 @@ def call_in_float64(function: Function, args: Args, kwargs: Kwargs) -> Any:
     device = home or copies.device or (MPS if mode.named_mps else CPU)
     dtypes = dtypes or {d for d in copies.dtypes if d.is_floating_point or d.is_complex}
     keeps_float64 = bool(dtypes & DOUBLES) or not (dtypes or device.type == "mps")
-    result = _map_results(lambda t: _sent_home(t, device, keeps_float64), result)
+    result = operands.map_results(lambda t: _sent_home(t, device, keeps_float64), result)
     if device != CPU:
         what = f"{getattr(function, '__qualname__', 'a function')} ran in float64 on the CPU"
         size, seconds = copies.nbytes + operands.nbytes(result), time.perf_counter() - started
         events.record(_NAME, "cpu", what, nbytes=size, seconds=seconds, message="float64-on-cpu")
     return result
-
-
-def _map_results(convert: mapping.Convert, value: Any) -> Any:
-    """Convert the tensors in tuples, lists and dicts, and in any class that torch's pytree knows."""
-    if isinstance(value, (tuple, list, dict)):
-        old = list(value.values() if isinstance(value, dict) else value)
-        new = [_map_results(convert, item) for item in old]
-        return value if all(map(operator.is_, old, new)) else operands.rebuilt(value, new)
-    if (node := pytree_nodes.get(type(value))) is not None:
-        old, context = node.flatten_fn(value)
-        return node.unflatten_fn(_map_results(convert, list(old)), context)
-    return convert(value) if isinstance(value, Tensor) else value
 
 
 def _sent_home(t: Tensor, device: torch.device, keeps_float64: bool) -> Tensor:

@@ -4,6 +4,7 @@ Without it: "Cannot convert a MPS Tensor to float64 dtype" from `Module.to`, in 
 Reported in https://github.com/pyro-ppl/pyro/issues/3437 (cell2location).
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from mpsshim.dtypes import policy
+from mpsshim.dtypes import modes, policy
+from mpsshim.dtypes.hosted.tensor import is_hosted
 from mpsshim.dtypes.request import DOUBLES, Request
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
@@ -51,7 +53,11 @@ def _to(to: Function, /, self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     def dtype_for(t: Tensor) -> torch.dtype | None:
         return dtype if operands.is_inexact(t) else None
 
-    return _convert(self, asked.device, dtype_for, asked.named, asked.options)
+    is_like_exact = any(
+        is_hosted(t) and t.dtype in DOUBLES for t in operands.tensors((args, kwargs))
+    )
+    with modes.float64("exact") if is_like_exact else contextlib.nullcontext():
+        return _convert(self, asked.device, dtype_for, asked.named, asked.options)
 
 
 def _double(double: Callable[[nn.Module], nn.Module], /, self: nn.Module) -> nn.Module:

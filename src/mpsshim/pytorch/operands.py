@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -56,6 +57,18 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return rebuilt(value, new)
 
 
+def map_results(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    """Convert the tensors in tuples, lists and dicts, and in any class that torch's pytree knows."""
+    if isinstance(value, (tuple, list, dict)):
+        old = list(value.values() if isinstance(value, dict) else value)
+        new = [map_results(convert, item) for item in old]
+        return value if all(map(operator.is_, old, new)) else rebuilt(value, new)
+    if (node := internals.pytree_nodes.get(type(value))) is not None:
+        old, context = node.flatten_fn(value)
+        return node.unflatten_fn(map_results(convert, list(old)), context)
+    return convert(value) if isinstance(value, Tensor) else value
+
+
 def rebuilt(container: Any, items: list[Any]) -> Any:
     """A tuple, list or dict of the same class, with other items or values."""
     kind = type(container)
@@ -68,6 +81,8 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
         getattr(made, "__dict__", {}).update(getattr(container, "__dict__", {}))
         return made
     made = copy.copy(container)
+    if getattr(container, "__dict__", None) is container:  # its keys are its attributes
+        made.__dict__ = made
     keys = container if isinstance(container, dict) else range(len(container))
     for key, item in zip(keys, items, strict=True):
         made[key] = item

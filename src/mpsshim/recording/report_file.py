@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,10 @@ def write(path: str, report: dict[str, Any]) -> None:
 def write_text(path: str, text: str) -> None:
     """Replace the file in one step, so that a reader never sees part of it."""
     if is_stream(path):
-        Path(path).write_text(text, "utf-8")
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+        with open(path, "a", encoding="utf-8") as stream:  # it may be a log that output goes to
+            stream.write(text)
         return
     path = os.path.realpath(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -17,7 +17,7 @@ from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import schemas, signatures
 from mpsshim.pytorch.internals import without_torch_function
-from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs, names_mps, tensors
+from mpsshim.pytorch.operands import CPU, MPS, Args, Kwargs, map_tensors, names_mps, tensors
 from mpsshim.pytorch.subclasses import has_own_handler, subclasses_are_on
 
 # `to` has a wrapper of its own, and a view's dtype reinterprets bytes.
@@ -28,6 +28,8 @@ _PYTHON_DTYPES: dict[Any, torch.dtype] = {float: torch.float64, complex: torch.c
 
 
 def install(edits: Edits) -> None:
+    for name in ("nested_tensor", "as_nested_tensor"):
+        edits.wrap(torch.nested, name, _call_on_downloads)
     for owner, name in schemas.taking("dtype"):
         if name.startswith("sparse_") and name.endswith("_tensor"):
             edits.wrap(owner, name, _call_with_any_values)
@@ -62,7 +64,22 @@ def _call_with_any_values(function: Function, /, *args: Any, **kwargs: Any) -> A
     """Build a sparse tensor on the CPU if its values are hosted float64: torch does not ask them."""
     if any(is_hosted(t) and t.dtype in DOUBLES for t in tensors((args, kwargs))):
         return policy.from_hosted_values(function, args, kwargs)
+    args, kwargs = _downloaded(args, kwargs)
     return _call_with_any_dtype(function, *args, **kwargs)
+
+
+def _call_on_downloads(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _downloaded(args, kwargs)
+    return function(*args, **kwargs)
+
+
+def _downloaded(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The parts of a sparse or nested tensor that is for the CPU, moved there before any cast."""
+    devices = (v for v in (*args, *kwargs.values()) if isinstance(v, (str, torch.device)))
+    if not any(str(device).startswith("cpu") for device in devices):
+        return args, kwargs
+    moved: tuple[Args, Kwargs] = map_tensors(lambda t: t.cpu() if t.is_mps else t, (args, kwargs))
+    return moved
 
 
 def _call_with_any_dtype(function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function_unary, has_torch_function_variadic
+from torch.overrides import (
+    has_torch_function,
+    has_torch_function_unary,
+    has_torch_function_variadic,
+)
 
 from mpsshim.dtypes import policy, scalars
 from mpsshim.dtypes.damage import AT_RISK
@@ -93,6 +97,8 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         request = policy.request(dtype, False)
         if request is not None and t.layout is _STRIDED and not t.is_nested:
             return policy.policy_for(request).to_mps(t, request)
+    if has_torch_function((*args, *kwargs.values())):  # as in `t.to(hosted)`
+        return to(t, *args, **kwargs)
     asked = arguments.parse_to(args, kwargs)
     if asked is not None:  # otherwise torch says below what is wrong with the arguments
         result = policy.convert(t, asked.device, asked.dtype, named=asked.named, **asked.options)

@@ -23,10 +23,13 @@ from mpsshim.pytorch.subclasses import (
 from mpsshim.recording.float64_work import count_op
 
 _ORDINARY = frozenset((Hosted, hosted_class(nn.Parameter)))
+_WITHOUT_HANDLER = _ORDINARY | {Tensor}
 # Arguments of these types need no look: they hold no other tensor, device or generator.
 _SIMPLE = _ORDINARY | {int, float, bool, str, type(None), slice, type(...), torch.Size, torch.dtype}
 _STAY_HOSTED = frozenset((torch.float64, torch.complex128, torch.bool, torch.int64))
 _STRIDED = torch.strided
+# Runs a function of the program's own, whose ops then come here one by one. Newer releases have it.
+_run_body = getattr(torch.overrides, "redispatch_function", None)
 
 
 def torch_function(
@@ -51,7 +54,9 @@ def _dispatch(function: Function, types: Any, args: Args, kwargs: Kwargs | None)
             if type(result) is Tensor:
                 return result if result is args[1] else wrap_result(result)
             return operands.map_tensors(lambda t: t if t is args[1] else wrap_result(t), result)
-    if _ORDINARY.issuperset(types):
+    if _WITHOUT_HANDLER.issuperset(types):
+        if _run_body and not subclasses.torch_name(function):
+            return _run_body(function, types, args, kwargs)
         return _run(function, args, kwargs or {})
     return _run_among_other_classes(function, types, args, kwargs or {})
 
@@ -83,7 +88,8 @@ def _is_simple_sequence(arg: object) -> bool:
 def _quick_call(function: Function) -> Function | None:
     """What to call when all operands are hosted; None if the function always needs a closer look."""
     is_special = isinstance(function, OpOverload) or op_table.handler_of(function) is not None
-    if is_special or signatures.ignores_operands_device(subclasses.torch_name(function)):
+    name = subclasses.torch_name(function)
+    if is_special or not name or signatures.ignores_operands_device(name):
         return None
     return proxies.original(function)
 
@@ -105,7 +111,7 @@ def _run_among_other_classes(function: Function, types: Any, args: Args, kwargs:
     others = tuple(dict.fromkeys(filter(subclasses.has_own_handler, plain)))
     for kind in others:
         handle: Callable[..., Any] = kind.__torch_function__
-        with _Placing(function):
+        with _Placing():
             result = handle(function, others, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -113,15 +119,14 @@ def _run_among_other_classes(function: Function, types: Any, args: Args, kwargs:
 
 
 class _Placing(TorchFunctionMode):
-    """Runs one function where its operands belong, although its caller turns subclasses off."""
+    """Runs each call of another class's handler where its operands belong.
 
-    def __init__(self, function: Function) -> None:
-        super().__init__()
-        self._function = subclasses.innermost(function)
+    Such a handler turns subclasses off, and with them the hosted class's own.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_the_call = not subclasses_are_on() and subclasses.innermost(func) == self._function
-        if is_the_call and any(isinstance(t, Hosted) for t in operands.tensors((args, kwargs))):
+        found = () if subclasses_are_on() else operands.tensors((args, kwargs))
+        if any(isinstance(t, Hosted) for t in found):
             return _run(func, args, kwargs)
         return func(*args, **kwargs)

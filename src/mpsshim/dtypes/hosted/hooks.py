@@ -16,7 +16,7 @@ from mpsshim.patching import facts, proxies
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import subclasses
-from mpsshim.pytorch.internals import HOOKS_ATTRIBUTE, plain_to
+from mpsshim.pytorch.internals import HOOKS_ATTRIBUTE, plain_to, without_torch_function
 from mpsshim.pytorch.subclasses import DATA, subclasses_are_on, without_subclasses
 
 
@@ -55,7 +55,7 @@ def _register_in_region(register: Function, t: Tensor, /, hook: Function) -> Any
 def set_data(t: Tensor, value: Tensor) -> None:
     """`t.data = value`, after which `t` is hosted if the value was, and its hooks have followed."""
     is_seen = subclasses_are_on()
-    with without_subclasses():
+    with without_torch_function():
         DATA.__set__(t, value)
         if isinstance(value, Hosted):
             host(t)

@@ -84,7 +84,7 @@ def _complex_part(name: str) -> property:
 
 
 def _operator(name: str) -> Function:
-    native = getattr(TensorBase, name)
+    native, reflected = getattr(TensorBase, name), f"__r{name[2:]}"
 
     def operator(t: Hosted, other: Any) -> Any:
         if type(t) in _OPERANDS and type(other) in _OPERANDS:
@@ -92,6 +92,15 @@ def _operator(name: str) -> Function:
                 return native(t, other)
             if not (modes_are_on() or shared_values.links):
                 return dispatch.wrap_result(call_without_subclasses(native, (), (t, other)))
-        return getattr(super(Hosted, t), name)(other)
+        is_reflected = _reflects_first(t, other, reflected)
+        result = getattr(other, reflected)(t) if is_reflected else NotImplemented
+        return getattr(super(Hosted, t), name)(other) if result is NotImplemented else result
 
     return operator
+
+
+def _reflects_first(t: Hosted, other: object, reflected: str) -> bool:
+    """Whether Python would ask the right operand first, if the left one had its plain class."""
+    kind = type(other)
+    is_derived = issubclass(kind, t.plain_class) and not issubclass(kind, type(t))
+    return is_derived and getattr(kind, reflected) is not getattr(t.plain_class, reflected)

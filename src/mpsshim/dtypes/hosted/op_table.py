@@ -115,6 +115,12 @@ def _copy(copy_: Function, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     return proxies.original(copy_)(target, _beside(target, source))
 
 
+@implements("module_load")
+def _module_load(load: Function, target: Tensor, /, other: Tensor, assign: bool = False) -> Tensor:
+    loaded = other if assign else _copy(Tensor.copy_, target, other)
+    return host(loaded.detach()) if isinstance(loaded, Hosted) else loaded.detach()
+
+
 @implements("__setitem__")
 def _setitem(setitem: Function, target: Tensor, index: Any, value: Any, /) -> Any:
     if target.is_mps and isinstance(value, Hosted):

@@ -112,9 +112,9 @@ def _run_own_function(function: Function, args: Args, kwargs: Kwargs) -> Any:
     def receive(t: Tensor) -> Tensor:
         return sent[id(t)][0] if id(t) in sent else host_or_upload(t)
 
-    result = mapping.call_on_copies(
-        functools.partial(function), args, kwargs, send, receive=receive, adapt=operands.for_cpu
-    )
+    unnamed = functools.partial(function)
+    result = mapping.call_on_copies(unnamed, args, kwargs, send, adapt=operands.for_cpu)
+    result = operands.map_results(receive, result)
     for original, copy, version in sent.values():
         if copy is not original and internals.version_of(copy) != version:
             operands.write(original if copy.grad_fn else original.detach(), copy)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.pytorch import compiler, functorch
-from mpsshim.pytorch.internals import TensorBase
+from mpsshim.pytorch.internals import TensorBase, without_dispatch_modes
 from mpsshim.pytorch.operands import CPU, MPS
 from mpsshim.pytorch.subclasses import (
     TensorType,
@@ -31,6 +31,21 @@ from mpsshim.pytorch.subclasses import (
 
 class _HostedType(TensorType):
     """The type of a hosted class, which bears its plain class's name and so is pickled as that."""
+
+
+class _HostedSubclassType(_HostedType):
+    """Makes `type(self)` serve a subclass's own methods as the subclass itself would."""
+
+    plain_class: type[Tensor]
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.plain_class)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(cls, subclass)
+
+    def __setattr__(cls, name: str, value: object) -> None:
+        setattr(cls.plain_class, name, value)
 
 
 def _as_plain_class(kind: Any) -> Any:
@@ -48,7 +63,7 @@ class Foremost:
     def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Make a tensor as the plain class does: `type(x)(data)` is hosted only if the data is."""
         made: Any = cls.plain_class.__new__(cls.plain_class, *args, **kwargs)
-        if not isinstance(made, cls):  # otherwise Python makes this call
+        if not issubclass(type(made), cls):  # otherwise Python makes this call
             made.__init__(*args, **kwargs)
         return made
 
@@ -77,7 +92,7 @@ class Hosted(Tensor, metaclass=_HostedType):
     def as_subclass(self, cls: Any) -> Any:
         with without_subclasses():
             if self.layout is torch.strided and not self.is_nested:
-                return host(TensorBase.as_subclass(self, cls))
+                return host(_as_subclass(self, cls))
             made = alias(self)  # torch's own method needs strides, and `torch.load` calls it
             made.__class__ = cls
             return host(made)
@@ -125,10 +140,8 @@ def hosted_class(kind: type[Tensor]) -> type[Tensor]:
             namespace[name] = inspect.getattr_static(kind, name)
     if becomes := getattr(kind, "cls_to_become", None):  # a lazy module's parameter
         namespace["cls_to_become"] = hosted_class(becomes)
-    metaclass: Any = _HostedType
-    if not issubclass(_HostedType, type(kind)):
-        metaclass = type(type(kind).__name__, (_HostedType, type(kind)), {})
-        copyreg.pickle(metaclass, _as_plain_class)
+    metaclass: Any = type(type(kind).__name__, (_HostedSubclassType, type(kind)), {})
+    copyreg.pickle(metaclass, _as_plain_class)
     # Not by a call of the metaclass, which may be the user's own.
     parts = (kind.__name__, (Foremost, kind, Hosted), namespace)
     made: type[Tensor] = type.__new__(metaclass, *parts)
@@ -146,7 +159,13 @@ def alias(t: Tensor) -> Tensor:
         if not t.requires_grad:
             return Tensor.detach(t)
         with torch.enable_grad():
-            return TensorBase.as_subclass(t, Tensor) if is_dense else Tensor.clone(t)
+            return _as_subclass(t, Tensor) if is_dense else Tensor.clone(t)
+
+
+def _as_subclass(t: Tensor, kind: type[Tensor]) -> Tensor:
+    with without_dispatch_modes():  # under one, older releases cannot give the result its class
+        made: Tensor = TensorBase.as_subclass(t, kind)
+    return made
 
 
 def plain_leaf(t: Hosted) -> Tensor:

@@ -76,6 +76,8 @@ def _set_default(setter: Function, /, *args: Any, **kwargs: Any) -> None:
 def _note_default() -> None:
     if torch.get_default_dtype() is torch.float64:
         FLOAT64_WAS_DEFAULT.establish()
+    if FLOAT64_WAS_DEFAULT.holds:
+        modes.tell_children()
 
 
 def _cover_pointwise(edits: Edits) -> None:
@@ -114,18 +116,19 @@ def _arithmetic(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return scalars.noted(operators.call_with_promotion_retry(_PATCH, function, *args, **kwargs))
 
 
-def _divide(divide: Function, t: Tensor, /, other: Any, **kwargs: Any) -> Any:
+def _divide(divide: Function, t: Tensor, /, other: Any, rounding_mode: str | None = None) -> Any:
     """`_arithmetic` with a cheaper signature, since Adam divides once for each parameter."""
-    is_plain = type(other) is float and SMALLEST <= other <= LARGEST
-    if is_plain and not (kwargs or FLOAT64_WAS_DEFAULT.holds):
+    if rounding_mode is not None:
+        return _arithmetic(divide, t, other, rounding_mode=rounding_mode)
+    if type(other) is float and SMALLEST <= other <= LARGEST and not FLOAT64_WAS_DEFAULT.holds:
         return divide(t, other)
-    return _arithmetic(divide, t, other, **kwargs)
+    return _arithmetic(divide, t, other)
 
 
-def _multiply_reflected(multiply: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if args and isinstance(args[0], complex):
-        (t, *args), kwargs = _with_complex_tensor(multiply, (t, *args), kwargs)  # type: ignore[assignment]
-    return multiply(t, *args, **kwargs)
+def _multiply_reflected(multiply: Function, t: Tensor, /, other: Any) -> Any:
+    if type(other) is not float and isinstance(other, complex):
+        other = _with_complex_tensor(multiply, (t, other), {})[0][1]
+    return multiply(t, other)
 
 
 def _with_complex_tensor(function: Function, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
