@@ -36,9 +36,10 @@ def checked_cast(
     if t.dtype in AT_RISK and t.layout is not torch.strided and type(t) is Tensor:
         checked_cast(operands.stored_values(t), dtype, name, may_raise)
     if t.dtype in AT_RISK and has_values(t) and not internals.is_tracing():
+        was_tried = internals.is_plain(t) and not t.requires_grad
         with without_dispatch_modes(), without_torch_function(), torch.no_grad():
             values = t.detach()
-            if internals.is_plain(t) and not t.requires_grad:
+            if was_tried:
                 return _check(values, dtype, name, may_raise)
             if cast_if_harmless(values, dtype) is None:
                 _check(values, dtype, name, may_raise)

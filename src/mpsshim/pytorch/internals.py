@@ -152,6 +152,7 @@ is_zero_tensor = find("the precision check", ":Tensor._is_zerotensor", lambda t:
 _tracing_state = find("the precision check", ":_C._get_tracing_state")
 _transforms_active = find("the precision check", ":_C._are_functorch_transforms_active")
 _dispatch_modes = find("the precision check", ":_C._len_torch_dispatch_stack")
+_is_excluded = find("the precision check", ":_C._dispatch_tls_is_dispatch_key_excluded")
 _fake_mode = find("the precision check", "_guards:active_fake_mode")
 find("the precision check", "autograd.forward_ad:_current_level")
 without_dispatch_modes = find(
@@ -182,7 +183,7 @@ def is_plain(t: Tensor) -> bool:
         or type(t) is not Tensor
         or t.layout is not torch.strided
         or t.is_nested
-        or _dispatch_modes()
+        or (_dispatch_modes() and not _is_excluded(Key.Python))
         or _tracing_state()
         or _is_transformed(t)
         or _is_functional(t)
