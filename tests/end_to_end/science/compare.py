@@ -24,6 +24,8 @@ def main(name, patch):
     results = {"cpu": program.measure("cpu"), "auto": on_mps(program, "auto")}
     mpsshim.disable(patch, "gpytorch")  # BoTorch imports it
     results |= {"off": on_mps(program, "auto"), "exact": on_mps(program, "exact")}
+    if results["off"][1] == ["default_dtype"]:  # as MACE's calculator sets it
+        results["off"] = on_mps(program, "narrow")
     print(json.dumps(results))
 
 

@@ -17,6 +17,7 @@ def wrap_entry_points(edits: Edits) -> None:
     factories.install(first_use.deferred(edits))
     internals.optional(edits, "checkpoints", checkpoints.install)
     internals.optional(edits, "the precision check")
+    internals.optional(edits, "containers")
     internals.optional(edits, "the identity of wrapped functions")
 
 
