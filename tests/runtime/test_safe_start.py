@@ -67,9 +67,17 @@ def test_torch_is_asked_only_if_the_system_does_not_say(release, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("release", "has_mps"), [("12.2", False), ("13.6", TORCH < 9), ("14.0", True)]
+    ("release", "has_mps"), [("12.2", False), ("13.6", TORCH < 9), ("14.0", TORCH < 15)]
 )
 def test_a_macos_that_is_too_old_for_this_torch_has_no_mps(release, has_mps, monkeypatch):
     monkeypatch.setattr(platform, "mac_ver", lambda: (release, ("", "", ""), "arm64"))
     monkeypatch.setattr(sys, "platform", "darwin")
+    assert versions.mps_available() == has_mps
+
+
+@pytest.mark.parametrize(("release", "has_mps"), [("14.7", False), ("15.0", True)])
+def test_torch_2_15_needs_macos_15(release, has_mps, monkeypatch):
+    monkeypatch.setattr(platform, "mac_ver", lambda: (release, ("", "", ""), "arm64"))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(torch, "__version__", "2.15.0")
     assert versions.mps_available() == has_mps

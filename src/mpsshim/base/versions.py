@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 # By release of torch, the oldest macOS on which it offers MPS.
-_OLDEST_MACOS = ((">=2.9", (14, 0)), (">=2.5", (13, 0)), ("", (12, 3)))
+_OLDEST_MACOS = ((">=2.15", (15, 0)), (">=2.9", (14, 0)), (">=2.5", (13, 0)), ("", (12, 3)))
 
 
 def version_of(package: str) -> str | None:
