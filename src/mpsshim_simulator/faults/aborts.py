@@ -57,7 +57,7 @@ ABORTS = (
     # On a Mac only backward aborts. The CPU's forward kernel, which would stand in, refuses.
     _abort("nll_loss_dtypes", _NLL_LOSS, "other_parameters", _DTYPES, last=(2, 6)),
     _from_macos_15("linear_strides", "linear", "expanded_input", _BUFFER, first=(2, 8), last=(2, 8)),
-    _abort("linear_vector_weight", "linear_backward", "vector_weight", _CONTRACTING, last=(2, 13)),
+    _abort("linear_vector_weight", "linear_backward", "vector_weight", _CONTRACTING, last=(2, 14)),
     _from_macos_15("linear_no_features", "linear", "no_input_features", _ARRAY.format("device may not be nil"), first=(2, 8), last=(2, 14)),
     _abort("linear_huge_strides", "linear", "overflowing_strides", _SUBRANGE),
     _abort("batch_norm_3d_strides", _BATCH_NORM, "above_rank_4 strided_input not_channels_last_3d", _RANGE, last=(2, 14)),

@@ -80,7 +80,7 @@ ROWS = (
         f"{GITHUB}/issues/187988",
         when=lambda call: call.named["weight"].dim() == 1,
         remedy=_as_matmul,
-        torch="<2.14",
+        torch="<2.15",
     ),
     _prechecked(
         "linear_no_features",
