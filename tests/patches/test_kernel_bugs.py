@@ -1,6 +1,7 @@
 import pytest
 import torch
 from helpers import TORCH, fails_without_patch, keeps_strides, only, run, same
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mpsshim
 from mpsshim import simulator
@@ -67,4 +68,6 @@ def test_attention_has_derivatives_that_its_operands_do_not_announce(name):
         with fails_without_patch(match="math_for_mps"):
             derive(x.to("mps"))
     mpsshim.enable("kernel_bugs")
-    same(derive(x.to("mps")), derive(x))
+    got = derive(x.to("mps"))
+    with sdpa_kernel(SDPBackend.MATH):  # the CPU's own fused kernel has no forward mode either
+        same(got, derive(x))

@@ -213,6 +213,8 @@ def result_of(tmp_path_factory):
 
 @pytest.mark.parametrize("way", WAYS_ONTO_THE_DEVICE)
 def test_the_fork_guard_sees_every_way_onto_the_device(result_of, way):
+    if way == "DLPack" and TORCH < 5:
+        pytest.skip("this torch cannot export an MPS tensor")
     assert result_of(f"way: {way}") == [True, True]
 
 
