@@ -110,6 +110,7 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("kind", [Bare, Slotted, WithUnit, Rewrapping])
+@pytest.mark.slow
 def test_a_subclass_survives_an_operation(kind, operation):
     operate, original = OPERATIONS[operation], matrix("cpu").as_subclass(kind)
     wanted, got = operate(original.clone()), operate(original.to("mps"))

@@ -79,6 +79,7 @@ class Layer(nn.Module):
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 @pytest.mark.parametrize(("start", "stops"), JOURNEYS)
 @pytest.mark.parametrize("kind", HOOKS)
+@pytest.mark.slow
 def test_a_hook_that_is_registered_at_any_point_of_a_journey(kind, start, stops):
     def program(device, when):
         layer, seen = Layer(start), []

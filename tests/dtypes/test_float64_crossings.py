@@ -99,6 +99,7 @@ def crossed(call, shape, source_options, like_options):
 @pytest.mark.filterwarnings("ignore:(To copy construct|Casting complex|torch.asarray|Complex mod)")
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_the_values_and_gradients_are_the_cpus(name, mode, monkeypatch):
     monkeypatch.setenv("MPSSHIM_FLOAT64", mode)
     mpsshim.enable()

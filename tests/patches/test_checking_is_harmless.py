@@ -73,20 +73,19 @@ PROGRAMS = {
     "a graph break": compiled(lambda: with_a_graph_break, 5, 7),
     "a compiled LSTM": compiled(lambda: torch.nn.LSTM(3, 2).to("mps"), 4, 1, 3),
 }
-SLOW = ("a graph break", "a compiled subclass", "a compiled LSTM")
+COMPILED = ("a graph break", "a compiled subclass", "a compiled LSTM")
 
 
 def outcome(name):
-    if name in SLOW:
+    if name in COMPILED:
         torch.compiler.reset()
     torch.manual_seed(0)
     return PROGRAMS[name](), torch.rand(1, device="mps")
 
 
 @pytest.mark.parametrize("patches", [["heal"], ["verify"], ["heal", "verify"]], ids="+".join)
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in PROGRAMS]
-)
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_the_same_bits(name, patches):
     mpsshim.enable()
     wanted = outcome(name)

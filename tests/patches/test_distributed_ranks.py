@@ -452,6 +452,7 @@ def test_two_ranks(ranks, name):
 
 
 @pytest.mark.xdist_group("ranks")
+@pytest.mark.slow
 def test_the_ranks_share_one_report(ranks):
     events = json.loads((ranks / "report.json").read_text())["events"]
     calls = {event["what"].split()[0] for event in events if event["patch"] == "distributed"}

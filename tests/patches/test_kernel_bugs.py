@@ -17,6 +17,7 @@ def test_a_release_without_a_bug_pays_nothing():
 
 
 @pytest.mark.simulator
+@pytest.mark.slow
 def test_gamma_functions_in_every_form():
     def forms(device):
         base = torch.linspace(1, 4, 12).view(3, 4).to(device)

@@ -165,6 +165,7 @@ def test_a_library_that_has_changed_shape(files, state, reason, tmp_path):
     assert words.startswith(state) and reason in words and words.endswith("applied\n")
 
 
+@pytest.mark.slow
 def test_a_torch_newer_than_any_known():
     code = """
         import torch

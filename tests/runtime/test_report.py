@@ -46,6 +46,7 @@ def test_html_escapes_the_users_text():
     assert "<table" in mpsshim.status()._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_json_report(tmp_path):
     code = f"import mpsshim, os, sys, torch; os.chdir('/'); {NARROW}; sys.exit(5)"
     run(code, status=5, cwd=tmp_path, MPSSHIM_REPORT="out/report.json")
