@@ -76,16 +76,12 @@ def choose_exact(edits: Edits) -> None:
 
 def tell_children() -> None:
     """Have the processes that start from now on choose `exact` if this whole one does."""
-    by_dtype = [DEFAULT_DTYPE] if _default_is_float64() else []
+    torch = sys.modules["torch"]
+    by_dtype = [DEFAULT_DTYPE] if torch.get_default_dtype() is torch.float64 else []
     if names := ",".join(sorted({*_choosers, *_inherited, *by_dtype})):
         os.environ[_INHERITED] = names
     else:
         os.environ.pop(_INHERITED, None)
-
-
-def _default_is_float64() -> bool:
-    torch = sys.modules["torch"]
-    return torch.get_default_dtype() is torch.float64
 
 
 def is_exact() -> bool:
@@ -93,7 +89,7 @@ def is_exact() -> bool:
     mode = region.mode or settings.float64_mode()
     if mode != "auto" or region.chooser or _choosers or _inherited:
         return mode != "narrow"
-    torch = sys.modules["torch"]  # `_default_is_float64`, less a call for each batch
+    torch = sys.modules["torch"]
     return torch.get_default_dtype() is torch.float64
 
 

@@ -14,10 +14,10 @@ from mpsshim.patching.shared_edits import shared
 from mpsshim.pytorch import first_use, internals
 
 Seeds = tuple[Tensor | None, ...]  # the gradients that a pass starts from
-ContextFor = Callable[[Sequence[Any]], AbstractContextManager[object] | None]
+MakeContext = Callable[[], AbstractContextManager[object]]
 
 before_next_pass: set[Callable[[], None]] = set()  # it is called once
-_contexts: dict[str, ContextFor] = {}
+_contexts: dict[str, MakeContext] = {}
 _before_create_graph: dict[str, Callable[[], None]] = {}
 _seed_adjusters: dict[str, Callable[[Sequence[Any], Seeds], Seeds]] = {}
 
@@ -38,10 +38,10 @@ def watch_device(edits: Edits, watch: DeviceWatch) -> None:
     edits.put(_device_watches, edits.name, watch)
 
 
-def run_inside(edits: Edits, context_for: ContextFor) -> None:
-    """Run each pass inside `context_for(outputs)`, whose torch state autograd's threads inherit."""
+def run_inside(edits: Edits, make_context: MakeContext) -> None:
+    """Run each pass inside `make_context()`, whose torch state autograd's threads inherit."""
     install(edits)
-    edits.put(_contexts, edits.name, context_for)
+    edits.put(_contexts, edits.name, make_context)
 
 
 def before_create_graph(edits: Edits, action: Callable[[], None]) -> None:
@@ -80,6 +80,5 @@ def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) ->
         return run(outputs, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         for make in (*_contexts.values(),):
-            if (context := make(outputs)) is not None:
-                stack.enter_context(context)
+            stack.enter_context(make())
         return run(outputs, *args, **kwargs)

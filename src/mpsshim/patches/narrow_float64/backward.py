@@ -28,7 +28,7 @@ def install(edits: Edits) -> None:
 def _take_the_key(edits: Edits) -> None:
     kernels.intercept_on_free_key(edits, _KEY, "aten::to.dtype", _cast)
     key = internals.parse_key(_KEY)
-    backward_engine.run_inside(edits, lambda outputs: internals.include_key(key))
+    backward_engine.run_inside(edits, lambda: internals.include_key(key))
 
 
 def _cast(native: Any, t: Tensor, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
