@@ -74,6 +74,16 @@ def only(*names):
     }
 
 
+def enable_alone(name):
+    """Turn on one patch as it is by default, with only the remedies that this release needs."""
+    import mpsshim
+
+    with pytest.MonkeyPatch.context() as patched:
+        for variable, value in only(name).items():
+            patched.setenv(variable, str(value))
+        mpsshim.enable()
+
+
 def same(actual, expected, **tolerances):
     """Equal within float32's precision, whatever the device and dtype."""
     tolerances = {"rtol": 1e-4, "atol": 1e-5} | tolerances

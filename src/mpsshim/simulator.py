@@ -20,7 +20,9 @@ __all__ = [
     "device_was_created",
     "fault",
     "is_running",
+    "memory_limit",
     "noise",
+    "races",
     "start",
     "surviving_aborts",
 ]
@@ -49,7 +51,9 @@ with _without_running_init("mpsshim_simulator"):
         device_was_created,
         fault,
         is_running,
+        memory_limit,
         noise,
+        races,
         surviving_aborts,
     )
     from mpsshim_simulator.control import start as _start_device

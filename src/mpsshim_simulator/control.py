@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from _mpsshim_env import SWITCHES, read, say, switch, warn
 
@@ -109,24 +110,26 @@ def noise(seed: int = 1) -> Iterator[None]:
         _set_noise(before)
 
 
-@contextlib.contextmanager
-def convolution_limit(elements: int) -> Iterator[None]:
+def convolution_limit(elements: int) -> AbstractContextManager[None]:
     """Lower the sample size, 2^31-1 on a Mac, above which a convolution has no kernel."""
-    before = _running().sim_limit_convolution(ctypes.c_int64(elements))
-    try:
-        yield
-    finally:
-        _running().sim_limit_convolution(ctypes.c_int64(before))
+    return _changed("sim_limit_convolution", elements)
 
 
-@contextlib.contextmanager
-def array_limit(elements: int) -> Iterator[None]:
+def array_limit(elements: int) -> AbstractContextManager[None]:
     """Lower the size, 2^32 on a Mac, above which `softmax` aborts and `bmm` is wrong."""
-    before = _running().sim_limit_array(ctypes.c_int64(elements))
-    try:
-        yield
-    finally:
-        _running().sim_limit_array(ctypes.c_int64(before))
+    return _changed("sim_limit_array", elements)
+
+
+def memory_limit(recommended_bytes: int) -> AbstractContextManager[None]:
+    """Change the recommended size, 16 GiB by default, from which the other limits follow."""
+    if not isinstance(recommended_bytes, int) or not 0 < recommended_bytes < 2**56:
+        raise ValueError(f"the limit must be a positive number of bytes, not {recommended_bytes!r}")
+    return _changed("sim_limit_memory", recommended_bytes)
+
+
+def races() -> AbstractContextManager[None]:
+    """Crash, as a Mac can up to torch 2.14, when two threads use the device at the same time."""
+    return _changed("sim_crash_on_races", True)
 
 
 @contextlib.contextmanager
@@ -163,8 +166,7 @@ def _install(macos: Version) -> None:
         device = ctypes.CDLL(str(build.library()))
     except OSError as error:
         raise SimulatorError(f"{error}; delete that file to have it compiled again") from error
-    for function in (device.sim_count, device.sim_limit_convolution, device.sim_limit_array):
-        function.restype = ctypes.c_int64
+    device.sim_count.restype = ctypes.c_int64
     device.sim_noise.restype = ctypes.c_uint64
     device.sim_first_abort.restype = ctypes.c_char_p
     advice = _missing_op_advice(release, torch.version.git_version)
@@ -183,8 +185,19 @@ def _install(macos: Version) -> None:
             device.sim_fault(index, *(word.encode() for word in words))
         _switch_row(index, row.exists_in(release, macos))
     python_side.install(release, macos)
-    attention.install(_active_row)
+    attention.install(_active_row, lambda on: _changed("sim_enter_fused_kernel", on))
     lstm.install(_active_row)
+
+
+@contextlib.contextmanager
+def _changed(setter: str, value: int) -> Iterator[None]:
+    """Change a setting of the compiled device for a block. Its setter returns the earlier value."""
+    exchange = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)((setter, _running()))
+    before = exchange(value)
+    try:
+        yield
+    finally:
+        exchange(before)
 
 
 def _active_row(name: str) -> Fault | None:

@@ -7,12 +7,12 @@ from typing import Literal
 import torch
 
 from .build import TORCH_FOLDER
-from .versions import LATEST, Version
+from .versions import EARLIEST, LATEST, Version
 
 # The kernels of `csrc/generic_kernels.h`: run the CPU's kernel on the device's memory; change only
-# a tensor's metadata; the first, with a limit on the sample size; fall back to the CPU. A "composite"
-# is run as "compute" is, but a Mac needs no kernel for it.
-KernelKind = Literal["compute", "metadata", "convolution", "cpu", "composite"]
+# a tensor's metadata; the first, with a limit on the sample size; fall back to the CPU; run code
+# that MPS shares with the CPU. A "composite" is run as "compute" is, but a Mac needs no kernel for it.
+KernelKind = Literal["compute", "metadata", "convolution", "cpu", "shared", "composite"]
 
 # These have kernels written by hand, in `csrc/native_kernels.h`.
 _NATIVE = {"empty.memory_format", "empty_strided", "as_strided", "copy_"}
@@ -38,7 +38,9 @@ _SPARSE_METADATA = {
     *("permute", "unsqueeze", "_sparse_broadcast_to", "view_as_real", "view_as_complex"),
 }
 # Listed as composite, but a macOS build branches into Metal code inside them.
-_CONVOLUTIONS = {"convolution", "_convolution", "convolution_backward"}
+_CONVOLUTIONS = {"_convolution", "convolution_backward"}
+# From these releases on, MPS has the very function that the CPU has.
+_SHARED = {"_index_put_impl_": EARLIEST, "multinomial": (2, 13), "multinomial.out": (2, 13)}
 # These have no CPU kernel of their own, but get an MPS one in releases whose table lists it.
 _COMPOSITE_ON_CPU = {
     "constant_pad_nd",
@@ -76,6 +78,7 @@ def kernels(torch_version: Version) -> dict[str, KernelKind]:
         **dict.fromkeys(runnable, "compute"),
         **dict.fromkeys(_METADATA, "metadata"),
         **dict.fromkeys(_CONVOLUTIONS, "convolution"),
+        **{op: "shared" for op, first in _SHARED.items() if torch_version >= first},
         **{op: "cpu" for op, last in _ALWAYS_ON_CPU.items() if torch_version <= last},
     }
 

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import f64, fails_without_patch, mps, run, same
+from helpers import TORCH, f64, fails_without_patch, mps, run, same
 
 import mpsshim
 
@@ -139,3 +139,26 @@ def test_a_watched_tensor_can_still_be_swapped():
         assert torch.nn.Linear(2, 2).double().to("mps").weight.is_mps
     """
     run(code)
+
+
+@pytest.mark.parametrize("mode", ["narrow", "exact"])
+@pytest.mark.parametrize("name", ["lt", "le", "gt", "ge", "eq", "ne"])
+def test_a_comparison_with_a_float64_scalar(name, mode, monkeypatch):
+    compare, method = getattr(operator, name), getattr(torch.Tensor, name)
+
+    def comparisons(device):
+        best, loss = torch.tensor(0.5, dtype=torch.float64), torch.tensor(0.25, device=device)
+        counts = torch.arange(3, device=device)
+        found = [compare(loss, best), compare(best, loss), method(counts, other=best * 2)]
+        found += [getattr(torch, name)(loss, best / 2), getattr(loss.clone(), f"{name}_")(best)]
+        if TORCH >= 13:  # where the shim decides, a near tie goes the CPU's way
+            found.append(compare(loss, best / 2 + 1e-12))
+        return found
+
+    if TORCH >= 13:
+        with fails_without_patch(match="Undefined type Double"):
+            comparisons("mps")
+    monkeypatch.setenv("MPSSHIM_FLOAT64", mode)
+    mpsshim.enable("narrow_float64")
+    assert all(t.is_mps for t in comparisons("mps"))
+    same(comparisons("mps"), comparisons("cpu"))

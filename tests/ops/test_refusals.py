@@ -1,8 +1,13 @@
 """The general repair, on an op whose MPS kernel is planted to refuse in each awkward way."""
 
+import sys
+import threading
+import time
+
 import pytest
 import torch
-from helpers import REFUSED, TORCH, counting, mps, recorded, same
+import torch.nn.functional as F
+from helpers import REFUSED, counting, mps, recorded, same
 
 import mpsshim
 from mpsshim.ops import refusals
@@ -149,12 +154,59 @@ def test_strict_forbids_the_cpu_and_leaves_the_target_alone(plant, monkeypatch):
     same(x, matrix("cpu"))
 
 
-@pytest.mark.skipif(TORCH < 13, reason="no copy needs the GIL on Metal's thread")
-def test_a_kernel_that_waits_is_not_called_under_one_of_ours():
-    mpsshim.enable("kernel_limits")
-    factor = torch.randn(3, 3, dtype=torch.complex64).tril() + 3 * torch.eye(3)
-    same(factor.to("mps").cholesky_inverse(), factor.cholesky_inverse())
-    assert kinds() == ["cpu"] and not kernels.is_ours("aten::cholesky_inverse")
+WAITING_KERNELS = {
+    "inv": ("linalg_inv_ex.inverse", lambda a: torch.linalg.inv(a, out=a.new_empty(0))),
+    "solve": ("_linalg_solve_ex", lambda a: torch.linalg.solve(a, a)),
+    "qr": ("linalg_qr", torch.linalg.qr),
+    "cholesky_inverse": ("cholesky_inverse", torch.cholesky_inverse),
+    "batch_norm": ("native_batch_norm", lambda a: F.batch_norm(a, None, None, training=True)),
+    "pad": ("constant_pad_nd", lambda a: F.pad(a, (1, 1))),
+}
+
+
+@pytest.mark.simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WAITING_KERNELS)
+def test_a_native_kernel_runs_without_the_gil(name, plant):
+    """With no switching by time, another thread runs only during a call that frees the GIL."""
+    overload, call = WAITING_KERNELS[name]
+    if kernels.is_missing(f"aten::{overload}"):
+        pytest.skip("MPS has no kernel for it")
+    a, ticks, is_over, freed = (torch.randn(300, 300) + 30 * torch.eye(300)).to("mps"), [], [], []
+
+    def tick():
+        while not is_over:
+            ticks.append(time.sleep(1e-5))
+
+    def watched(native, *args, **kwargs):
+        before, result = len(ticks), native(*args, **kwargs)
+        freed.append(len(ticks) > before)
+        return result
+
+    plant(overload, watched)
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=tick)
+    sys.setswitchinterval(1000)
+    thread.start()
+    try:
+        assert any((call(a), freed[-1])[1] for _ in range(2000))
+    finally:
+        is_over.append(sys.setswitchinterval(interval))
+        thread.join()
+
+
+def test_a_refused_backward_does_not_give_the_cpu_what_mps_saved(plant):
+    """MPS saves batch norm's variance, where the CPU expects its inverse square root."""
+
+    def refuses(native, *args):
+        raise RuntimeError("refused")
+
+    x, grad, weight = torch.randn(4, 3), torch.randn(4, 3), torch.rand(3)
+    mean, variance, backward = x.mean(0), x.var(0, False), torch.ops.aten.native_batch_norm_backward
+    options = (True, 0.0, [True] * 3)
+    expected = backward(grad, x, weight, None, None, mean, variance.rsqrt(), *options)
+    plant("native_batch_norm_backward", refuses)
+    grad, x, weight, mean, variance = (t.to("mps") for t in (grad, x, weight, mean, variance))
+    same(backward(grad, x, weight, None, None, mean, variance, *options), expected)
 
 
 @pytest.mark.simulator

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
+    TORCH,
     command,
     counting,
     fuses_optimizers,
@@ -35,6 +36,7 @@ from planted_faults import (
 
 import mpsshim
 from mpsshim import simulator
+from mpsshim.pytorch.gradients import gradients
 
 pytestmark = pytest.mark.simulator  # they compare many steps with the CPU's
 on_cpu = functools.cache(functools.partial(train, "cpu"))
@@ -526,3 +528,37 @@ def test_a_pause_lets_a_fault_through_also_inside_a_backward_hook():
         assert leaf.grad.tolist() == [2] and not findings()
         assert [torch.allclose(result, expected) for result in paused] == [False, False]
         same(strided.digamma(), expected)
+
+
+@pytest.mark.skipif(TORCH < 5, reason="the CPU's attention has no grouped heads")
+@pytest.mark.parametrize("wrong", [None, "forward", "backward"])
+def test_the_attention_op_of_torch_2_16_is_checked(wrong):
+    """The simulator lacks these kernels, so the test supplies them."""
+    aten, name = torch.ops.aten, "_scaled_dot_product_efficient_attention"
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)
+
+    def forward(q, k, v, *rest, **named):
+        output = attend(q.cpu(), k.cpu(), v.cpu()).to("mps") * (1.1 if wrong == "forward" else 1)
+        return output, q.new_zeros(q.shape[:-1]), torch.tensor(0), torch.tensor(0)
+
+    def backward(grad, *rest, **named):
+        found = gradients(attend, [t.cpu() for t in rest[:3]], grad.cpu())
+        return *(g.to("mps") * (1.1 if wrong == "backward" else 1) for g in found), None
+
+    def results(function, device):
+        leaves = [(ramp(1, 2, 5, 4) * n).sin().to(device).requires_grad_() for n in (1, 2, 3)]
+        output = function(*leaves)
+        return output, *torch.autograd.grad(output.square().sum(), leaves)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, forward, "MPS")
+        library.impl(f"{name}_backward", backward, "MPS")
+        mpsshim.enable("heal")
+        got = results(
+            lambda *qkv: getattr(aten, name)(*qkv, None, True, 0.0, True, scale=0.3)[0], "mps"
+        )
+        mpsshim.disable()
+    same(got, results(attend, "cpu"))
+    assert bool(findings()) == bool(wrong)

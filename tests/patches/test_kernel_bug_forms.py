@@ -13,6 +13,7 @@ from torch import nn
 import mpsshim
 from mpsshim import simulator
 from mpsshim.patches.kernel_bugs import attention, products
+from mpsshim.pytorch import kernels
 from mpsshim_simulator.cases.inputs import values
 
 HALF = torch.float16
@@ -294,6 +295,158 @@ def offsets(device):
     return F.softplus(values(device, 3, 4)[1:]), weights.ne(0).any(1)
 
 
+def gradients_of(function, *operands):
+    leaves = [t.requires_grad_() for t in operands]
+    y = function(*leaves)
+    return y, *torch.autograd.grad((y * values(y.device, *y.shape)).sum(), leaves)
+
+
+@form(
+    "exponential_zero",
+    lambda p: torch.multinomial(p, 1),
+    lambda p: p.multinomial(2),
+    lambda p: torch.distributions.Categorical(p).sample(),
+    lambda p: F.gumbel_softmax(p.log(), hard=True).nan_to_num(2).argmax(-1),
+)
+def draws_only_possible_tokens(device, draw):
+    torch.manual_seed(0)
+    probabilities = F.pad(torch.full((40, 2), 0.5), (150_000, 0)).to(device)
+    return draw(probabilities).min().item() >= 150_000
+
+
+@form("uniform_bound", HALF, torch.bfloat16)
+def uniform_in_half(device, dtype):
+    x = torch.empty(2**15, dtype=dtype, device=device)
+    return [(t.max() < to).item() for t, to in ((torch.rand_like(x), 1), (x.uniform_(-2, 4), 4))]
+
+
+@form("baddbmm_zero_beta")
+def ignored_input(device):
+    a, junk = (
+        values(device, 2, 3, 3).requires_grad_(),
+        torch.full((2, 3, 3), torch.nan, device=device),
+    )
+    y, b = torch.baddbmm(junk[:1, :1], a, a, beta=0, alpha=0.5), a.detach()
+    out = torch.baddbmm(junk, b, b, beta=0.0, out=junk.new_empty(0))
+    in_place = junk.clone().baddbmm_(b, b, beta=0), junk[0].clone().addbmm_(b, b, beta=0)
+    return (
+        y,
+        torch.autograd.grad(y.sum(), a),
+        out,
+        in_place,
+        junk[0].addbmm(b, b, beta=0),
+        junk.isnan(),
+    )
+
+
+def _attend_masked(x: torch.Tensor, mask: torch.Tensor):
+    return F.scaled_dot_product_attention(x, x, x, mask)
+
+
+@form("attention_masked_rows", (_attend_masked, HALF), (scripted(_attend_masked), torch.float32))
+def padded_queries(device, attend, dtype):
+    x, is_real = values(device, 2, 2, 4, 8, dtype=dtype), values(device, 2, 1, 1, 4) > 1.4
+    mask = is_real & is_real.mT
+    additive = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+    return (
+        attend(x, mask),
+        attend(x, additive),
+        attend(x, mask.expand(2, 2, 4, 4)),
+        attend(x, is_real.mT),
+    )
+
+
+@form("attention_causal_half", HALF, torch.bfloat16)
+def causal_in_half(device, dtype):
+    x = values(device, 1, 2, 12, 8, dtype=dtype)
+    return attend(x / 8, x, x, is_causal=True), attend(x[..., :5, :], x, x, None, 0.0, True)
+
+
+_LSTMS = [
+    nn.LSTM(3, 4, 2, dropout=0.5),
+    nn.LSTM(3, 4, 3, dropout=0.3, batch_first=True, bidirectional=True),
+]
+
+
+@form("lstm_dropout", *_LSTMS)
+def lstm_gradient_is_that_of_its_output(device, layer):
+    layer, x = copy.deepcopy(layer).to(device), values(device, 5, 2, 3).requires_grad_()
+
+    def loss(x):
+        torch.manual_seed(0)
+        return layer(x)[0].sum()
+
+    slope, by_differences = (
+        torch.autograd.grad(loss(x), x)[0].sum(),
+        (loss(x + 0.01) - loss(x - 0.01)) / 0.02,
+    )
+    return torch.isclose(slope, by_differences, rtol=0.01, atol=1e-3).item()
+
+
+@form("linear_many_batches linear_one_row", (65537, 2, 3), (2, 65537, 1, 3), (5, 1, 3))
+def biased_linear(device, *shape):
+    x = values(device, *shape) / 16
+    return gradients_of(
+        lambda *args: F.linear(*args) / 256, x, values(device, 2, 3), values(device, 2)
+    )
+
+
+@form("linear_bfloat16", aborts=True)
+def transposed_bfloat16_weight(device):
+    x, weight = (values(device, *shape, dtype=torch.bfloat16) for shape in ((2, 3, 4), (4, 5)))
+    return gradients_of(lambda x, weight: F.linear(x, weight.t()), x, weight)
+
+
+@form(
+    "layer_norm_variance",
+    (nn.LayerNorm(8, 1e-12), torch.float32),
+    (nn.LayerNorm((2, 8), 1e-6, bias=False), torch.float32),
+    (nn.LayerNorm(8, 1e-12), torch.float32, scripted),
+    (nn.LayerNorm(8, 1e-7, dtype=torch.bfloat16), torch.bfloat16),
+)
+def flat_rows(device, layer, dtype, compiled=eager):
+    x = (values("cpu", 3, 2, 8) - 1.5) * torch.tensor([1e-3, 1, 5e-4]).view(3, 1, 1)
+    y, gradient, *rest = trained(layer, x.to(dtype).to(device), compiled)
+    return y, gradient / 1000, rest
+
+
+@form("loss_dtypes", F.mse_loss, F.smooth_l1_loss, F.huber_loss, aborts=True)
+def target_of_another_dtype(device, loss):
+    x, target = values(device, 6), values(device, 6, dtype=HALF).flip(0)
+    return loss(x, target), loss(x.half(), x.flip(0), reduction="none"), loss(x, target.long())
+
+
+@form("large_filter", nn.Conv1d(2, 3, 256, padding="same"), nn.Conv1d(2, 2, 300, 7, groups=2))
+def long_filter(device, layer):
+    return trained(layer, values(device, 2, 2, 320))
+
+
+@form(
+    "conv3d",
+    nn.Conv3d(2, 4, 3, padding=1),
+    nn.Conv3d(2, 4, (2, 1, 3), (2, 1, 2), (3, 0, 1), (2, 1, 1), groups=2, bias=False),
+)
+def volumes(device, layer):
+    return trained(layer, values(device, 2, 2, 5, 4, 6))
+
+
+@form("convolution_batch", nn.Conv1d(1, 2, 2), nn.ConvTranspose1d(1, 2, 2), nn.Conv2d(1, 1, 1))
+def large_batch(device, layer):
+    return trained(layer, values(device, 65536, 1, *[2] * (layer.weight.dim() - 2)))
+
+
+@form("long_reflection", (3, 2), (-4, 7))
+def long_signal(device, *padding):
+    return trained(nn.ReflectionPad1d(padding), values(device, 2, 1, 70000))
+
+
+@form("long_variance", torch.float32, HALF)
+def long_variances(device, dtype):
+    x = values(device, 2, 300, 300, dtype=dtype)
+    spreads = x.var(), x.std((1, -1), correction=0, keepdim=True), x.flatten(1).var(1, False)
+    return spreads, torch.var_mean(x, (1, 2)), torch.std_mean(x), gradients_of(torch.std, x)
+
+
 @contextlib.contextmanager
 def planted(faults):
     with contextlib.ExitStack() as stack:
@@ -326,6 +479,10 @@ def test_wrong_without_the_remedy_and_right_with_it(name, turn_on):
     faults, program = FORMS[name]
     if "solve_broadcast" in faults and TORCH < 7:
         pytest.skip("MPS has no kernel for it")
+    if "exponential_zero" in faults and TORCH < 13:
+        pytest.skip("multinomial has a kernel of its own")
+    if "attention_masked_rows" in faults and TORCH < 5:
+        pytest.skip("the CPU gives NaN too")
     expected = program("cpu")
     if SIMULATED or name not in ABORTING:
         errors = (AssertionError, RuntimeError, simulator.SimulatedAbort)
@@ -358,6 +515,44 @@ def test_huge_arrays_are_computed_in_parts(fault, program, monkeypatch):
         mpsshim.enable("kernel_bugs")
         with planted([fault]):
             same(program(x.to("mps")), program(x))
+
+
+@pytest.mark.simulator
+@pytest.mark.skipif(TORCH < 13, reason="its fused kernel makes the scores")
+def test_attention_that_makes_no_scores_is_left_whole(monkeypatch):
+    x = values("cpu", 1, 4, 20, 32)
+    monkeypatch.setattr(attention, "MAX_SCORES", 700)
+    mpsshim.enable()
+    with simulator.array_limit(700), planted([]):
+        same(attend(*[x.to("mps")] * 3, is_causal=True), attend(x, x, x, is_causal=True))
+        assert not recorded()
+        same(attend(*[x.to("mps").requires_grad_()] * 3), attend(x, x, x))
+    assert recorded()
+
+
+@pytest.mark.simulator
+def test_batch_norms_forward_copies_no_channels_last_input():
+    layer, x = nn.BatchNorm2d(3).to("mps"), channels_last("mps", 4, 3, 5, 2)
+    with counting() as bare:
+        layer(x)
+    mpsshim.enable()
+    with counting() as used:
+        layer(x)
+    assert used == bare and not recorded()
+
+
+@pytest.mark.simulator
+@pytest.mark.skipif(TORCH < 15, reason="it has faults in them")
+def test_on_a_new_torch_no_convolution_batch_norm_or_pad_enters_a_python_kernel():
+    layers = (nn.ZeroPad2d(1), nn.ReplicationPad2d(1), nn.Conv2d(3, 3, 2), nn.BatchNorm2d(3))
+    net, x = nn.Sequential(*layers).to("mps"), channels_last("mps", 2, 3, 4, 4)
+    mpsshim.enable()
+    names = [name for name, _ in kernels._sites if kernels.is_ours(name)]
+    with torch.profiler.profile() as profile:
+        net(x.requires_grad_()).sum().backward()
+    called = {event.key for event in profile.key_averages()}
+    assert "aten::convolution_backward" in called
+    assert not called & {name.partition(".")[0] for name in names} and not recorded()
 
 
 def test_two_dtypes_in_a_product_get_the_cpus_error_and_in_a_loss_its_value(turn_on):

@@ -6,7 +6,10 @@ from helpers import SIMULATED, TORCH, recorded, run
 import mpsshim
 from mpsshim import simulator
 from mpsshim_simulator import cases
-from mpsshim_simulator.faults import BUGS
+from mpsshim_simulator.faults import BUGS, PROMOTIONS
+
+PATCH_OF = {row.name: "kernel_bugs" for row in BUGS}
+PATCH_OF |= {row.name: "narrow_float64" for row in PROMOTIONS}
 
 
 @pytest.mark.slow
@@ -15,7 +18,9 @@ from mpsshim_simulator.faults import BUGS
 def test_each_fault_whichever_release_has_it(name, monkeypatch):
     if name == "attention_dropout" and TORCH == 12:
         pytest.skip("torch 2.12 ignores the dropout before it could refuse it")
-    patch = "kernel_bugs" if any(row.name == name for row in BUGS) else "kernel_limits"
+    if name == "svd" and TORCH < 14:
+        pytest.skip("MPS has no kernel for it")
+    patch = PATCH_OF.get(name, "kernel_limits")
     monkeypatch.setenv(f"MPSSHIM_{patch.upper()}", "on")
     with simulator.fault(name):
         assert cases.failure(name)
@@ -25,7 +30,7 @@ def test_each_fault_whichever_release_has_it(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("macos", ["13.2", "14.0", "15.0", "27.0"] if SIMULATED else [None])
+@pytest.mark.parametrize("macos", ["13.2", "14.0", "15.0", "26.2", "27.0"] if SIMULATED else [None])
 def test_the_defaults_cover_what_each_macos_has(macos):
     code = """
         import mpsshim

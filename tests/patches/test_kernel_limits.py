@@ -2,6 +2,7 @@ import copy
 import io
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from helpers import TORCH, counting, fails_without_patch, has_torchscript, recorded, run, same
@@ -61,8 +62,11 @@ def test_uneven_pooling_keeps_a_nan_in_its_own_cell():
     same(F.adaptive_avg_pool1d(torch.ones(2, 7, device="mps"), 3), torch.ones(2, 3))
 
 
-def test_float8_is_widened_and_recorded():
-    small = torch.tensor([0.5, 448.0]).to(torch.float8_e4m3fn)
+@pytest.mark.parametrize(
+    "dtype", [torch.float8_e5m2] + [torch.float8_e4m3fn] * (TORCH < 15), ids=str
+)
+def test_float8_is_widened_and_recorded(dtype):
+    small = torch.tensor([0.5, 448.0]).to(dtype)
     with fails_without_patch(TypeError, "Float8"):
         small.to("mps").float()
     mpsshim.enable("kernel_limits")
@@ -71,9 +75,23 @@ def test_float8_is_widened_and_recorded():
     file.seek(0)
     for t in (small.to("mps"), torch.load(file, map_location="mps", weights_only=True)):
         assert (t.dtype, t.tolist()) == (torch.float16, [0.5, 448])
-    rounded = torch.tensor([1.1], device="mps").to(torch.float8_e4m3fn)
-    assert rounded.item() == torch.tensor(1.1).to(torch.float8_e4m3fn).item()
-    assert "float8_e4m3fn became float16" in recorded()[0].what
+    rounded = torch.tensor([1.1], device="mps").to(dtype)
+    assert rounded.item() == torch.tensor(1.1).to(dtype).item()
+    assert f"{dtype} became float16".removeprefix("torch.") in recorded()[0].what
+
+
+@pytest.mark.parametrize(("name", "first"), [("float8_e4m3fn", 15), ("float8_e8m0fnu", 16)])
+def test_a_float8_that_mps_has_is_left_as_it_is(name, first, tmp_path):
+    if first > TORCH:
+        pytest.skip("MPS lacks it")
+    dtype, file = getattr(torch, name), str(tmp_path / "weights.safetensors")
+    small = torch.tensor([0.5, 256.0]).to(dtype)
+    safetensors.torch.save_file({"w": small}, file)
+    mpsshim.enable()
+    loaded = safetensors.torch.load_file(file, device="mps")["w"]
+    for t in (small.to("mps"), small.float().to("mps").to(dtype), loaded):
+        assert (t.dtype, t.is_mps, t.float().tolist()) == (dtype, True, [0.5, 256])
+    assert not recorded()
 
 
 def forward_mode(model, x):

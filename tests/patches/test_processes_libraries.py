@@ -72,7 +72,10 @@ def test_a_message_opens_whatever_was_imported_first(first, exact, tmp_path):
     )
 
 
-def test_a_result_takes_nothing_from_the_state_of_its_fetcher():
+def test_a_result_takes_nothing_from_the_state_of_its_fetcher(monkeypatch):
+    monkeypatch.delenv(
+        "MPSSHIM_PARENT"
+    )  # or the worker's events would be in every later test's report
     mpsshim.enable()
     message = bytes(ForkingPickler.dumps(mps(1.0, 2.0).requires_grad_()))
 

@@ -1,10 +1,11 @@
 """The two crashes that come of how a program uses MPS, and not of what it computes."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import TORCH, mps
+from helpers import TORCH, enable_alone, mps
 
 import mpsshim
 from mpsshim import simulator
@@ -37,7 +38,7 @@ def test_a_solver_refuses_two_devices_instead_of_crashing(solve, devices):
 def warned(monkeypatch):
     seen = []
     monkeypatch.setattr(threads, "warn", seen.append)
-    mpsshim.enable("kernel_bugs")
+    enable_alone("kernel_bugs")
     return seen
 
 
@@ -60,7 +61,22 @@ def step():
 def test_two_threads_on_mps_are_warned_of_once(warned):
     in_thread(step, meanwhile=step)
     in_thread(step)
-    assert ["two threads" in message for message in warned] == [True]
+    assert ["upgrade to torch 2.15" in message for message in warned] == [True] * (TORCH < 15)
+
+
+@pytest.mark.skipif(TORCH >= 15, reason="threads are safe")
+def test_a_pool_that_converts_weights_takes_turns():
+    """https://github.com/huggingface/trl/issues/7220"""
+    saved = [torch.full((4,), n, dtype=torch.bfloat16) for n in range(25)]
+
+    def load():
+        with simulator.surviving_aborts(), simulator.races(), ThreadPoolExecutor(4) as pool:
+            return list(pool.map(lambda t: t.to(device="mps", dtype=torch.float32), saved))
+
+    with pytest.raises(simulator.SimulatedAbort, match="two threads"):
+        load()
+    mpsshim.enable("kernel_bugs")
+    assert torch.stack(load()).mean(1).tolist() == list(range(25))
 
 
 def test_autograds_thread_and_threads_on_the_cpu_are_not(warned):

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, SIMULATED, TORCH, command, script
 
 from mpsshim.base import settings
-from mpsshim.cli import doctor
+from mpsshim.cli import doctor, upgrades
 from mpsshim.patches import BUILT_IN
 
 WHO = "import sys; print(__name__, sys.argv, sys.path[0]); sys.exit(4)"
@@ -115,6 +115,8 @@ def test_doctor_shows_each_probe_failing_and_then_passing(request, monkeypatch, 
     text = capsys.readouterr().out
     assert_fits_80_columns(text)
     assert "float64_promotion" in text.partition("Faults of")[2] and "Nothing is broken" in text
+    assert "quit unexpectedly" in text.partition("This computer")[0]
+    assert ("What an upgrade would cure" in text) == bool(findings["upgrades"]) == (TORCH < 16)
     assert findings["activates"] and findings["problems"] == []
     for probe in findings["probes"]:
         needed = probe["patch"] != "grad_scaler" or TORCH < 8
@@ -122,6 +124,16 @@ def test_doctor_shows_each_probe_failing_and_then_passing(request, monkeypatch, 
             assert (probe["without_patch"] != "passes", probe["with_patch"]) == (needed, "passes")
     assert len(findings["assumptions"]) > 30
     assert not SIMULATED or all(assumption["holds"] for assumption in findings["assumptions"])
+
+
+def test_each_fault_stands_under_the_first_upgrade_that_cures_it():
+    cures = upgrades.cures((2, 13), (26, 2))
+    assert list(cures) == ["torch 2.14", "torch 2.15", "torch 2.16"]
+    assert "an LSTM's backward ignores the dropout between its layers" in cures["torch 2.14"]
+    assert "two threads at once can crash" in cures["torch 2.15"]
+    assert not [fault for faults in cures.values() for fault in faults if "32767" in fault]
+    assert upgrades.cures((2, 16), (26, 2)) == {"macOS 26.3": ["3-D convolution is wrong"]}
+    assert upgrades.cures((2, 16), (27, 0)) == {}
 
 
 @pytest.mark.slow

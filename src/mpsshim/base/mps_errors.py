@@ -16,7 +16,7 @@ MISSING_OP = r"is not currently implemented for the MPS device"
 REFUSED_INPUT = (
     r"Adaptive pool MPS|Output channels > 65536|ConvTranspose 3D .*not supported on MPS"
     r"|MPS: Unsupported|MPS device does not support \w+ for non-float"
-    r"|MPS does not support \w+ op with int64|cumulative ops are not yet supported for complex"
+    r"|MPS does not support \w+ op with int64|[Yy]et (not )?supported for complex"
     r"|Scatter reduce mean mode|convolution(_backward)?_overrideable"
     r"|forward AD with (linear|max_pool2d) |max_pool2d .* is not infinitely differentiable"
     r"|Failed to create function state object for|Convolution is supported only for Floating types"
@@ -28,6 +28,7 @@ REFUSED_INPUT = (
     r"|torch\.int32 is only supported on MacOS"
     r"|scatter_reduce\(amin/amax\) on int64|(var|std) does not support automatic differentiation"
 )
+OUT_OF_MEMORY = r"MPS.*out of memory|Invalid buffer size: |CommandBufferCallbackErrorOutOfMemory"
 KERNEL_BUG = r"view size is not compatible|for MPS does not support dropout"
 GENERATOR = (
     r"Expected a 'mps(:0)?' (device type for generator|generator device) but found 'cpu'"

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 # By release of torch, the oldest macOS on which it offers MPS.
@@ -91,7 +92,12 @@ def _system_macos() -> tuple[int, int] | None:
     """The system's version of macOS, if it says. To an old Intel Python, each from 11 is 10.16."""
     import platform
 
-    major, minor, *_ = (int(part or 0) for part in f"{platform.mac_ver()[0]}.".split("."))
+    return _release_from(platform.mac_ver)
+
+
+@functools.cache  # on a Mac it parses a file
+def _release_from(mac_ver: Callable[[], tuple[str, Any, str]]) -> tuple[int, int] | None:
+    major, minor, *_ = (int(part or 0) for part in f"{mac_ver()[0]}.".split("."))
     return (major, minor) if major > 10 else None
 
 

@@ -35,7 +35,7 @@ def of(case: Case, args: Args, kwargs: Kwargs, result: Any) -> list[Tensor]:
     """What a call with these arguments returned, and then what else it wrote, on the CPU."""
     if case.name in _GIVE_A_NUMBER:
         return [torch.as_tensor(result, device=operands.CPU)]
-    wanted = case.named.get("output_mask")
+    wanted = case.named.get("output_mask", case.named.get("grad_input_mask"))
     if isinstance(result, tuple) and wanted is not None and len(wanted) == len(result):
         result = [t for t, is_wanted in zip(result, wanted, strict=True) if is_wanted]
     returned = list(operands.tensors(result))
@@ -133,7 +133,8 @@ _FORMS_OF: dict[str, Form] = {
     _native_batch_norm_legit_functional _batch_norm_with_update _batch_norm_no_update
     _batch_norm_impl_index log_sigmoid_forward multilabel_margin_loss_forward _ctc_loss
     _embedding_bag _embedding_bag_forward_only embedding_bag _linalg_det _linalg_solve_ex
-    linalg_lstsq _scaled_dot_product_attention_math_for_mps""": _without_what_is_saved,
+    linalg_lstsq _scaled_dot_product_attention_math_for_mps
+    _scaled_dot_product_efficient_attention""": _without_what_is_saved,
     "_linalg_slogdet": _without_factors,
     "nll_loss_forward nll_loss2d_forward": _with_weight_if_used,
     "linalg_cholesky_ex linalg_inv_ex": _where_it_succeeded,

@@ -13,13 +13,18 @@ from mpsshim.base.release import __version__
 from mpsshim.cli import install_checks, subprocesses
 from mpsshim.cli.doctor_text import Record, print_findings
 from mpsshim.cli.listing import is_installed
+from mpsshim.cli.output import print_wrapped
 from mpsshim.patching.patch import Patch
 from mpsshim.runtime import discovery, need
 
 
 def main(options: argparse.Namespace) -> int:
     if not options.json:
-        print("Checking; this can take a few minutes.\n", flush=True)
+        print_wrapped(
+            "Checking; this can take a few minutes. Some checks crash a child process on purpose, so "
+            'macOS may say that "Python quit unexpectedly". That does no harm.'
+        )
+        print(flush=True)
     findings = examine()
     if options.json:
         print(json.dumps(findings, indent=2))
@@ -47,7 +52,9 @@ def examine() -> Record:
     problems += [_device_problem(system), *(f"{name}: {why}" for name, why in broken.items())]
     probes: list[Record] = []
     assumptions: list[Record] = []
+    upgrades: list[Record] = []
     if system["mps"]:
+        upgrades, _ = subprocesses.ask("upgrades", MPSSHIM="0")
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
             pending = pool.submit(_assumptions)
             probes = list(pool.map(_probe, patches.values()))
@@ -60,6 +67,7 @@ def examine() -> Record:
         "activates": activation is None,
         "probes": probes,
         "assumptions": assumptions,
+        "upgrades": upgrades[0] if upgrades else {},
         "problems": [problem for problem in problems if problem],
     }
 
@@ -109,7 +117,10 @@ def _assumptions() -> list[Record]:
         aborted = len(answers) % 2
         answers += [{"failure": death}] * aborted
         for case, outcome in zip(answers[::2], answers[1::2], strict=True):
-            holds = case["assumed_to_fail"] == (outcome["failure"] is not None)
+            if outcome["failure"] is None:
+                holds = case["may_pass"] or not case["assumed_to_fail"]
+            else:
+                holds = case["assumed_to_fail"]
             records.append({**case, **outcome, "holds": holds})
         if not aborted or records[-1]["name"] == "listed_kernels_exist":
             return records

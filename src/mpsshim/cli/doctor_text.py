@@ -23,6 +23,8 @@ def print_findings(findings: Record) -> None:
         _print_probes(findings["probes"])
     if findings["assumptions"]:
         _print_assumptions(findings["assumptions"], system["simulated"])
+    if findings["upgrades"]:
+        _print_upgrades(findings["upgrades"])
     print()
     if not system["mps"]:
         print_wrapped(
@@ -64,3 +66,8 @@ def _print_assumptions(assumptions: list[Record], is_simulated: bool) -> None:
         print_wrapped(f"{a['name']} unexpectedly {outcome}", "  -", indent=4)
     if wrong:
         print_wrapped("Please send us the output of `mpsshim doctor --json`.")
+
+
+def _print_upgrades(upgrades: dict[str, list[str]]) -> None:
+    print_heading("What an upgrade would cure (each release includes the earlier ones)")
+    print_pairs([(release, "; ".join(faults)) for release, faults in upgrades.items()])

@@ -42,27 +42,44 @@ def probe(name: str) -> Iterator[str | None]:
         yield None
 
 
+def upgrades() -> Iterator[dict[str, list[str]]]:
+    """The faults that each newer release would cure."""
+    release, macos = _machine()
+
+    from mpsshim.cli.upgrades import cures
+
+    yield cures(release, macos)
+
+
+def _machine() -> tuple[tuple[int, int], tuple[int, int]]:
+    """The releases of torch and macOS."""
+    import torch  # noqa: F401 - first, since the patches that it triggers import `internals` too
+
+    from mpsshim_simulator.versions import parse_macos, torch_version
+
+    if (macos := parse_macos(versions.macos_version() or "")) is None:
+        raise RuntimeError("the version of macOS is not known")
+    return torch_version(), macos
+
+
 def assumptions(first: str) -> Iterator[dict[str, Any]]:
     """Run the simulator's cases on the live device, from the one at index `first`.
 
     Each case's name is yielded before it runs, so that the parent knows which one aborted.
     """
-    import torch  # noqa: F401 - first, since the patches that it triggers import `internals` too
+    release, macos = _machine()
 
     from mpsshim.pytorch import internals
     from mpsshim_simulator import cases, ops
-    from mpsshim_simulator.versions import parse_macos, torch_version
 
-    release, macos = torch_version(), parse_macos(versions.macos_version() or "")
-    if macos is None:
-        raise RuntimeError("the version of macOS is not known")
     for name in list(cases.CASES)[int(first) :]:
-        yield {"name": name, "assumed_to_fail": cases.is_assumed_to_fail(name, release, macos)}
+        fails = cases.is_assumed_to_fail(name, release, macos)
+        yield {"name": name, "assumed_to_fail": fails, "may_pass": cases.may_pass(name)}
         yield {"failure": cases.failure(name)}
     registered = internals.ops_with_kernel("MPS")
     assumed = (op for op, kind in ops.kernels(release).items() if kind == "compute")
     absent = sorted({f"aten::{op}" for op in assumed}.difference(registered))
-    yield {"name": "listed_kernels_exist", "assumed_to_fail": False}
+    yield {"name": "listed_kernels_exist", "assumed_to_fail": False, "may_pass": False}
     yield {"failure": f"no kernel for {', '.join(absent)}" if absent else None}
 
 

@@ -19,12 +19,13 @@ _BACKWARD_OF = {
     "native_batch_norm": "native_batch_norm_backward",
     "_native_batch_norm_legit": "native_batch_norm_backward",
     "log_sigmoid_forward": "log_sigmoid_backward",
+    "_scaled_dot_product_efficient_attention": "_scaled_dot_product_efficient_attention_backward",
 }
 
 
-def of(op: OpOverload) -> Function:
+def of(op: Function) -> Function:
     """A function of the op's arguments that is right on the CPU; mostly the op itself."""
-    return _FORMS.get(op.name(), op)
+    return _FORMS.get(op.name(), op) if isinstance(op, OpOverload) else op
 
 
 def backward_ops_of(name: str) -> list[str]:
@@ -64,12 +65,40 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *rest: Any, **
     )
 
 
+def _efficient_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Any, with_sums: bool, *rest: Any, scale: Any = None
+) -> tuple[Tensor, ...]:
+    """What MPS runs from torch 2.16. Its backward reads each query's log-sum of scores."""
+    keys = k.repeat_interleave(q.size(-3) // k.size(-3), -3)
+    scores = (q @ keys.mT).float() * (q.size(-1) ** -0.5 if scale is None else scale)
+    if rest[1:] and rest[1]:  # `is_causal` follows the dropout
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    sums = (scores if bias is None else scores + bias).logsumexp(-1)
+    output = _attention(q, k, v, bias, *rest, scale=scale, enable_gqa=True)[0]
+    seed = q.new_zeros((), dtype=torch.int64)
+    return output, sums if with_sums else sums[..., :0], seed, seed.clone()
+
+
+def _efficient_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Any, *rest: Any, scale: Any = None
+) -> tuple[Tensor | None, ...]:
+    _, _, _, _, dropout, wanted, *is_causal = rest
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
+        return _attention(q, k, v, bias, dropout, *is_causal, scale=scale, enable_gqa=True)[0]
+
+    found = [*gradients(attend, [t for t in (q, k, v, bias) if t is not None], grad), None]
+    return tuple(g if keep else None for g, keep in zip(found, wanted, strict=False))
+
+
 _FORMS: dict[str, Function] = {
     "aten::linear_backward": _linear_backward,
     "aten::max_pool2d_backward": _max_pool_backward,
     "aten::native_batch_norm_backward": _batch_norm_backward,
     "aten::log_sigmoid_backward": _log_sigmoid_backward,
     "aten::_scaled_dot_product_attention_math_for_mps": _attention,
+    "aten::_scaled_dot_product_efficient_attention": _efficient_attention,
+    "aten::_scaled_dot_product_efficient_attention_backward": _efficient_attention_backward,
 }
 for _name, _form in _FORMS.items():
     _form.__name__ = _name  # for the report

@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 
 from mpsshim.base.exceptions import StrictError
-from mpsshim.ops import contiguous, cpu_fallback
-from mpsshim.patching import facts, pause
+from mpsshim.ops import contiguous, cpu_fallback, cpu_forms
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import errors, first_use, internals, kernels, mapping, operands, quirks
-from mpsshim.pytorch.internals import Key
+from mpsshim.pytorch import errors, internals, kernels, mapping, operands
 from mpsshim.pytorch.operands import Args, Kwargs
 from mpsshim.recording import events
 
@@ -25,19 +23,11 @@ Saved = Sequence[tuple[Tensor, Tensor]]  # tensors, each with the values that it
 
 ERRORS = (RuntimeError, TypeError)
 _WHY = "MPS refused it"
-# Their kernels wait for the GPU, to check a status or the pivots.
-_WAITING = {"aten::cholesky", "aten::cholesky_inverse", "aten::linalg_lu", "aten::lu_unpack"}
 
 
 def intercept(edits: Edits, name: str) -> None:
     """Repair the refusals of an overload, in backward too and for every dtype."""
-    # On older releases `kernels.intercept` itself stands on `BackendSelect`.
-    can_select = quirks.overridden_kernels_can_be_called() and not kernels.is_missing(name)
-    if can_select and name.partition(".")[0] in _WAITING:
-        first_use.watch(edits)  # the CPU's calls pass through that key too
-        edits.when(facts.MPS_IS_USED, functools.partial(_intercept_without_gil, name))
-    else:
-        kernels.intercept(edits, name, functools.partial(call, edits.name))
+    kernels.intercept(edits, name, functools.partial(call, edits.name))
 
 
 def is_on_mps(args: Args, kwargs: Kwargs) -> bool:
@@ -80,7 +70,7 @@ def repair(
             what = f"{operands.name_of(function)} ran on contiguous copies ({_WHY})"
             events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
             return result
-    return cpu_fallback.on_cpu(function, args, kwargs, patch, _WHY)
+    return cpu_fallback.on_cpu(cpu_forms.of(function), args, kwargs, patch, _WHY)
 
 
 def _is_repairable(error: Exception, args: Args, kwargs: Kwargs) -> bool:
@@ -114,22 +104,3 @@ def _save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> 
 def _restore(saved: Saved) -> None:
     for target, values in saved:
         target.copy_(values)
-
-
-def _intercept_without_gil(name: str, edits: Edits) -> None:
-    """Intercept above the MPS kernel, so that it is reached by a redispatch, which frees the GIL.
-
-    A kernel under one of ours keeps the GIL. If it waits for the GPU it can deadlock, because from
-    torch 2.13 the end of a non-blocking copy can need the GIL on Metal's thread.
-    """
-
-    def select(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        op, below = kernels.resolve(name), keys.remove(Key.BackendSelect)
-        native = functools.partial(op.redispatch, below)
-        if pause.is_on or below.highestPriorityTypeId() != Key.MPS:
-            return native(*args, **kwargs)
-        return call(edits.name, op, native, *args, **kwargs)
-
-    library = internals.new_library("IMPL", "aten", "")
-    edits.on_undo(library.reset)
-    library.impl(name, Key.BackendSelect, select, True)

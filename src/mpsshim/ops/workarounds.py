@@ -10,7 +10,7 @@ import torch
 from torch.overrides import has_torch_function
 
 from mpsshim.base import versions
-from mpsshim.ops import cpu_fallback, refusals
+from mpsshim.ops import cpu_fallback, cpu_forms, refusals
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import first_use, internals, kernels, operands
@@ -34,9 +34,9 @@ class Call:
 
     @property
     def op(self) -> OpOverload:
-        """The overload that is called or, for a function, the default one of its name."""
+        """The overload that is called or, for a function, the main one of its name."""
         is_op = isinstance(self.function, OpOverload)
-        return self.function if is_op else kernels.resolve(self.name)
+        return self.function if is_op else kernels.resolve(kernels.main_overload(self.name))
 
     @functools.cached_property
     def named(self) -> Kwargs:
@@ -46,7 +46,8 @@ class Call:
     def deliver(self, results: Any) -> Any:
         """Return results as the op would: in place, in its `out=` tensors, or as they are."""
         outputs = operands.outputs(self.function, self.args, self.kwargs)
-        if not (targets := self.args[:1] if self.name.endswith("_") else outputs):
+        is_in_place = _is_in_place(operands.name_of(self.function))
+        if not (targets := self.args[:1] if is_in_place else outputs):
             return results
         written = tuple(map(operands.write, targets, operands.tensors(results)))
         return written if len(written) > 1 else written[0]
@@ -118,6 +119,17 @@ def install(edits: Edits, rows: Iterable[Workaround]) -> list[Workaround]:
     return needed
 
 
+def functions_named(*names: str) -> str:
+    """Each as a function, a method and an in-place method, where torch has that form."""
+    forms = ((torch, "{}"), (torch.Tensor, "{}"), (torch.Tensor, "{}_"))
+    return " ".join(
+        ("" if owner is torch else "Tensor.") + form.format(name)
+        for name in names
+        for owner, form in forms
+        if hasattr(owner, form.format(name))
+    )
+
+
 def overloads_of(ops: str) -> list[str]:
     """The overloads to intercept: one that is named, those with a CPU kernel, or the composites."""
     found = []
@@ -157,8 +169,8 @@ class Guard:
         """Take these rows, each with the name of its patch, in place of the earlier ones."""
         self.rows = rows
         self.prechecks = tuple(dict.fromkeys(row.precheck for row in rows if row.precheck))
-        is_in_place = self.path.endswith("_") and not self.path.endswith("__")
-        self.always_asks = is_in_place or any(row.when and not row.precheck for row in rows)
+        lacks_precheck = any(row.when and not row.precheck for row in rows)
+        self.always_asks = lacks_precheck or _is_in_place(self.path)
         self.retrier = next((patch for row, patch in rows.items() if row.retried), None)
 
     def serve(self, edits: Edits, row: Workaround) -> None:
@@ -222,6 +234,10 @@ class Guard:
 _guard_of = functools.cache(Guard)
 
 
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
 def _are_dense_on_mps(args: Args, kwargs: Kwargs) -> bool:
     found = operands.tensors((args, kwargs))
     return all(t.is_mps and t.layout is torch.strided and not t.is_nested for t in found)
@@ -233,7 +249,8 @@ def _are_real_on_mps(args: Args, kwargs: Kwargs) -> bool:
 
 def _remedy(row: Workaround, patch: str, call: Call) -> Any:
     if row.remedy is None or call.native is None:
-        return cpu_fallback.on_cpu(call.function, call.args, call.kwargs, patch, row.fault)
+        function = cpu_forms.of(call.function)
+        return cpu_fallback.on_cpu(function, call.args, call.kwargs, patch, row.fault)
     result = row.remedy(call)
     if not row.records_itself:
         what = f"{call.name} worked around ({row.fault})"

@@ -70,6 +70,10 @@ BUILT_IN = (
         "torch.distributed works on MPS tensors, through gloo and the CPU",
         errors=r"No backend type associated with device type mps|The operator 'c10d::",
     ),
+    _patch(
+        "memory",
+        "GPU memory that many shapes have piled up is given back, and a full GPU is warned of",
+    ),
     _patch("gpu_use", "watches whether the run uses the GPU, so that the summary can say"),
     _patch("grad_scaler", "GradScaler works on MPS", versions="<2.8"),
     _library(
@@ -98,6 +102,12 @@ BUILT_IN = (
         target="kornia",
         landmark="kornia.geometry",
         tested="==0.9.*",
+    ),
+    _library(
+        "transformers",
+        "from_pretrained loads weights onto MPS in one thread",
+        target="transformers.core_model_loading",
+        tested="==5.27.*",
     ),
     _needs_float64("botorch", "BoTorch", "botorch.acquisition", tested="==0.18.*"),
     _needs_float64("gpytorch", "GPyTorch", "gpytorch.kernels", tested="==1.15.*"),

@@ -11,6 +11,7 @@ from typing import Any
 
 Name = tuple[dict[str, Any], str]  # a module's namespace, and a key in it
 
+_FUNCTIONAL = "torch.nn.functional"  # of all torch's modules, the one that re-exports its functions
 further_rebinders: list[Callable[[str, object, object], None]] = []  # called as (name, old, new)
 _batch = threading.local()
 
@@ -52,7 +53,7 @@ def one_batch() -> Iterator[None]:
 def rebind(owner: ModuleType, name: str, imported: list[Name], old: Any, new: Any) -> None:
     """Point a function's re-exports, and these imported names, at `new`."""
     package = owner.__name__.partition(".")[0]
-    modules = _modules() if package != "torch" else ()
+    modules = _modules() if package != "torch" else [(_FUNCTIONAL, sys.modules[_FUNCTIONAL])]
     exported = [(vars(m), name) for n, m in modules if n.partition(".")[0] == package]
     for namespace, key in (*imported, *exported):
         if namespace.get(key) is old:

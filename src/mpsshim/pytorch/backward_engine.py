@@ -19,6 +19,7 @@ MakeContext = Callable[[], AbstractContextManager[object]]
 before_next_pass: set[Callable[[], None]] = set()  # it is called once
 _contexts: dict[str, MakeContext] = {}
 _before_create_graph: dict[str, Callable[[], None]] = {}
+_after_pass: dict[str, Callable[[Any], None]] = {}
 _seed_adjusters: dict[str, Callable[[Sequence[Any], Seeds], Seeds]] = {}
 
 
@@ -50,6 +51,12 @@ def before_create_graph(edits: Edits, action: Callable[[], None]) -> None:
     edits.put(_before_create_graph, edits.name, action)
 
 
+def after_each_pass(edits: Edits, action: Callable[[Any], None]) -> None:
+    """Call `action(first_output)` when a pass has ended without an error."""
+    install(edits)
+    edits.put(_after_pass, edits.name, action)
+
+
 def adjust_seeds(edits: Edits, adjust: Callable[[Sequence[Any], Seeds], Seeds]) -> None:
     """Replace each pass's first gradients by `adjust(outputs, seeds)`."""
     install(edits)
@@ -76,9 +83,13 @@ def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) ->
         for watch in (*_device_watches.values(),):
             if has_torch_function_unary(loss) or loss.is_mps is not watch.was_on_gpu:
                 watch.show(outputs)
-    if not _contexts:
-        return run(outputs, *args, **kwargs)
-    with contextlib.ExitStack() as stack:
-        for make in (*_contexts.values(),):
-            stack.enter_context(make())
-        return run(outputs, *args, **kwargs)
+    if _contexts:
+        with contextlib.ExitStack() as stack:
+            for make in (*_contexts.values(),):
+                stack.enter_context(make())
+            result = run(outputs, *args, **kwargs)
+    else:
+        result = run(outputs, *args, **kwargs)
+    for after in (*_after_pass.values(),):
+        after(outputs[0] if outputs else None)
+    return result

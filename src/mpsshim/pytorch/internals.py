@@ -205,8 +205,6 @@ schemas_of = find("Python kernels", ":_C._jit_get_schemas_for_operator", lambda 
 all_schemas = find("Python kernels", ":_C._jit_get_all_schemas")
 find("Python kernels", ":ops.aten.add.Tensor._schema")
 find("Python kernels", "_ops:OpOverload.decompose")
-if hasattr(torch.library, "get_kernel"):  # that function, less a deprecation warning's cost
-    current_kernel = find("Python kernels", ":_C._dispatch_get_computed_kernel_for_dispatch_key")
 OP_LOOKUP = place("other packages' ops", "_ops:_OpNamespace.__getattr__")
 decompositions = find("decompositions", "_decomp:decomposition_table", {})
 

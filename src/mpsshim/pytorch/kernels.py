@@ -1,10 +1,15 @@
-"""Intercept an op's MPS kernel in Python, for backward, TorchScript and C++ callers too."""
+"""Intercept an op's MPS kernel in Python, for backward, TorchScript and C++ callers too.
+
+The native kernel is always reached through the dispatcher, which frees the GIL. One that is called
+from under ours, by `torch.library.get_kernel`, keeps it. That can deadlock: any kernel may wait for
+the GPU, if only to free memory, and from torch 2.13 Metal's thread needs the GIL to end an upload.
+"""
 
 import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +17,7 @@ import torch
 from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, mapping, operands, quirks
+from mpsshim.pytorch import internals, mapping, operands
 from mpsshim.pytorch.internals import Key, OpOverload, schema_of
 
 Native = Function | None  # the kernel that would have run; None if MPS has none
@@ -40,6 +45,12 @@ def overloads(packet: str) -> list[str]:
     schemas = internals.schemas_of(packet)
     names = (f"{packet}.{schema.overload_name}".rstrip(".") for schema in schemas)
     return [name for name in names if internals.is_op(name)]
+
+
+@functools.cache
+def main_overload(packet: str) -> str:
+    """The name of an op's default overload or, if it has none, of its first."""
+    return packet if internals.is_op(packet) else overloads(packet)[0]
 
 
 def positional_names(op: OpOverload) -> list[str]:
@@ -76,7 +87,7 @@ def intercept(
         edits.on_undo(functools.partial(site.remove, entry))
         site.add(entry)
 
-    if quirks.overridden_kernels_can_be_called() or is_missing(name):
+    if is_missing(name):
         add(edits)
     else:  # it may stand on `BackendSelect`, through which the CPU's calls pass too
         edits.when(facts.MPS_IS_USED, add)
@@ -101,31 +112,26 @@ def register(edits: Edits, name: str, key: Any, kernel: Function, with_keys: boo
         library.impl(name, key, kernel, with_keys)
 
 
-def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Function) -> None:
-    """Handle an overload's calls while a key that torch does not use is on; other ops skip the key.
-
-    The handler is called as `handler(native, *args, **kwargs)`.
-    """
-    intercept_all_on_free_key(edits, key_name, {name: handler})
-
-
-def intercept_all_on_free_key(
-    edits: Edits, key_name: str, handlers: Mapping[str, Function]
-) -> None:
-    """The same for several overloads, since a key can be taken only once."""
+def take_free_key(edits: Edits, key_name: str) -> Any:
+    """Have every op skip a key that torch does not use, until it gets a kernel there. Only once."""
     key = internals.parse_key(key_name)
-
-    def native(name: str, /, *args: Any, **kwargs: Any) -> Any:
-        # `redispatch` would refuse a wrapped number.
-        with internals.exclude_key(key, True), internals.without_torch_function():
-            return resolve(name)(*args, **kwargs)
-
     others = internals.new_library("IMPL", "_", key_name)
     edits.on_undo(others.reset)
     others.fallback_fallthrough()
     internals.skip_in_higher_order_ops(edits, key)
-    for name, handler in handlers.items():
-        register(edits, name, key, functools.partial(handler, functools.partial(native, name)))
+    return key
+
+
+def intercept_on_free_key(edits: Edits, key_name: str, name: str, handler: Function) -> None:
+    """Handle an overload's calls while a free key is on, as `handler(native, *args, **kwargs)`."""
+    key = take_free_key(edits, key_name)
+
+    def native(*args: Any, **kwargs: Any) -> Any:
+        # `redispatch` would refuse a wrapped number.
+        with internals.exclude_key(key, True), internals.without_torch_function():
+            return resolve(name)(*args, **kwargs)
+
+    register(edits, name, key, functools.partial(handler, native))
 
 
 def is_ours(name: str) -> bool:
@@ -196,9 +202,6 @@ class _Site:
                 Key.CompositeImplicitAutograd
             )
         keys = internals.KeySet(self.key)
-        if own and quirks.overridden_kernels_can_be_called():
-            kernel = internals.current_kernel(name, self.key)
-            return [self.key], functools.partial(kernel.call_boxed, keys)
         # A structured op's generic kernel allocates the result and calls the `.out` kernel.
         for key in _EXPLICIT[:1] if own else _EXPLICIT:
             if has_kernel(name, key):

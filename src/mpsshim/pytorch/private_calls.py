@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-# Paths under `torch` of what `F.cross_entropy` and `F.nll_loss` call.
+# Paths under `torch` of what the losses in `nn.functional` call.
+REGRESSION_LOSSES = "_C._nn.mse_loss _C._nn.smooth_l1_loss _C._nn.huber_loss"
 NLL_LOSSES = "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd"
 
 jit_trace = getattr(torch._C, "_get_tracing_state", lambda: None)  # None outside `torch.jit.trace`

@@ -72,7 +72,9 @@ def named(ops: frozenset[str], internal: bool = False) -> Iterator[Place]:
     for op in sorted(ops):
         if op.startswith("__") or (op.startswith("_") and not internal):
             continue
-        places = [(torch, op), (torch.Tensor, op), (torch.nn.functional, op)]
+        places: list[Place] = [(torch, op), (torch.Tensor, op)]
+        if functional.get(op) is not vars(torch).get(op):  # a re-export is rebound
+            places.append((torch.nn.functional, op))
         places += [(m, op.removeprefix(p)) for p, m in _PREFIXES.items() if op.startswith(p)]
         if internal and getattr(NATIVE_NN_FUNCTIONS, op, None) is not functional.get(op):
             places.append((NATIVE_NN_FUNCTIONS, op))

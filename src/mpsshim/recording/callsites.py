@@ -4,7 +4,6 @@ import enum
 import functools
 import os
 import sys
-import sysconfig
 from types import FrameType
 
 Site = tuple[str, int]
@@ -13,6 +12,8 @@ Sites = tuple[Site, Site]  # the nearest line, and the user's
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUR_FOLDERS = (PACKAGE, f"{PACKAGE.removesuffix(os.sep)}_simulator{os.sep}")
 _COMMAND_FOLDER = f"{PACKAGE}cli{os.sep}"  # it holds the demo, which stands for a user's script
+# Not `sysconfig`'s folder, which Homebrew's Python names by another path than its modules have.
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 UNKNOWN: Site = ("<unknown>", 0)
 # Files of torch that only pass a call on.
 _PLUMBING = (
@@ -99,6 +100,6 @@ def _role(filename: str) -> _Role:
         return _Role.LIBRARY
     if {"site-packages", "dist-packages"} & set(filename.split(os.sep)):
         return _Role.LIBRARY
-    if filename.startswith(sysconfig.get_path("stdlib") + os.sep):
+    if filename.startswith(_STANDARD_LIBRARY):
         return _Role.PLUMBING
     return _Role.USER

@@ -60,7 +60,13 @@ ALL = (
         "threads",
         Weight.RESULT,
         "Not if two threads used the GPU at the same time",
-        "keep the GPU's work in one thread",
+        "keep the GPU's work in one thread, or upgrade to torch 2.15",
+    ),
+    Message(
+        "memory",
+        Weight.RESULT,
+        "Check them first. The GPU was short of memory, and may have given zeros",
+        "use a smaller batch or model, or upgrade to torch 2.15, which raises an error in that case",
     ),
     Message(
         "patch-failed",
@@ -91,6 +97,7 @@ ALL = (
     Message("sparse-on-cpu", Weight.HARMLESS, "sparse work ran on the CPU"),
     Message("cpu-fallback", Weight.HARMLESS, "the CPU stood in for the GPU"),
     Message("copied", Weight.HARMLESS, "data was copied between devices or processes"),
+    Message("cache-emptied", Weight.HARMLESS, "unused GPU memory was given back"),
     Message("workaround", Weight.HARMLESS, "calls were made in another way"),
 )
 

@@ -11,6 +11,11 @@ from mpsshim.recording import events, messages
 from mpsshim.runtime import discovery, manager, need
 
 _LONGEST_CHAIN = 10  # a chain of causes can be a cycle
+_OUT_OF_MEMORY = (
+    "mpsshim: the GPU's memory is full; use a smaller batch or half precision, and keep no tensors "
+    "from earlier steps. Do not set the watermark ratio to 0 as torch suggests: that removes the only "
+    "guard against freezing the Mac"
+)
 _hinted: int | None = None  # the id of the last error that was looked at
 
 
@@ -39,6 +44,8 @@ def hint(error: BaseException | None) -> str | None:
             break
         if _is_from_a_worker_without_the_shim(error):
             return "mpsshim: set MPSSHIM=1, so that worker processes have mpsshim too"
+        if re.search(mps_errors.OUT_OF_MEMORY, _text(error)):
+            return _OUT_OF_MEMORY
         for patch in manager.switched_off():
             can_help = patch.target in sys.modules and not need.why_not_needed(patch)
             if can_help and patch.errors and re.search(patch.errors, _text(error)):

@@ -15,7 +15,15 @@ from .bugs import BUG_CASES
 from .inputs import Case, values
 from .refusals import REFUSAL_CASES
 
-__all__ = ["CASES", "FAULT_CASES", "OTHER_CASES", "Case", "failure", "is_assumed_to_fail"]
+__all__ = [
+    "CASES",
+    "FAULT_CASES",
+    "OTHER_CASES",
+    "Case",
+    "failure",
+    "is_assumed_to_fail",
+    "may_pass",
+]
 
 FAULT_CASES = {**REFUSAL_CASES, **BUG_CASES, **ABORT_CASES}
 # Behaviour outside `faults/`. Each case comes with the last release of torch in which it fails.
@@ -46,13 +54,18 @@ OTHER_CASES: dict[str, tuple[Case, Version]] = {
         lambda d: torch.ones(1, dtype=torch.complex128).to(d).abs(),
         _ALWAYS_FAILS,
     ),
-    "float8": (lambda d: torch.ones(1).to(torch.float8_e4m3fn).to(d).float(), _ALWAYS_FAILS),
+    "float8": (lambda d: torch.ones(1).to(torch.float8_e4m3fn).to(d).float(), (2, 14)),
+    "float8_e5m2": (lambda d: torch.ones(1).to(torch.float8_e5m2).to(d).float(), _ALWAYS_FAILS),
     "missing_op": (lambda d: torch.special.ndtri(values(d, 2) / 3), _ALWAYS_FAILS),
     "cpu_generator": (
         lambda d: torch.rand(1, device=d, generator=torch.Generator()) < 2,
         _ALWAYS_FAILS,
     ),
     "cpu_index": (lambda d: values(d, 3)[torch.tensor([2, 0])], _NEVER_FAILS),
+    "index_into_cpu": (
+        lambda d: torch.zeros(3).index_put_((torch.tensor([2, 0], device=d),), torch.ones(2)),
+        _NEVER_FAILS,
+    ),
     "mixed_devices": (lambda d: values(d, 2) + torch.ones(2), _ALWAYS_FAILS),
     "mixed_devices_in_solve": (
         lambda d: torch.linalg.solve_triangular(torch.eye(2), values(d, 2, 1), upper=True),
@@ -72,10 +85,16 @@ def is_assumed_to_fail(name: str, torch_version: Version, macos: Version) -> boo
         return torch_version <= OTHER_CASES[name][1]
     if name == "solve_broadcast" and torch_version < (2, 7):
         return True  # the op is missing
-    needs_complex = name == "complex_scan" and macos < (14, 0)
+    needs_complex = name in ("complex_scan", "complex_zero_beta") and macos < (14, 0)
+    names = (name, "baddbmm_zero_beta") if name == "complex_zero_beta" else (name,)
     return needs_complex or any(
-        row.name == name and row.exists_in(torch_version, macos) for row in FAULTS
+        row.name in names and row.exists_in(torch_version, macos) for row in FAULTS
     )
+
+
+def may_pass(name: str) -> bool:
+    """Whether a Mac that has the fault may pass its case all the same, by its chip or by luck."""
+    return any(row.name == name and row.sometimes for row in FAULTS)
 
 
 def failure(name: str) -> str | None:
@@ -84,7 +103,7 @@ def failure(name: str) -> str | None:
     try:
         with control.surviving_aborts() if control.is_running() else contextlib.nullcontext():
             actual = CASES[name]("mps")
-        tolerance = 2e-2 if name.endswith(("half", "dtypes")) else 1e-3
+        tolerance = 2e-2 if name.endswith(("half", "dtypes", "bfloat16")) else 1e-3
         torch.testing.assert_close(
             actual, expected, check_device=False, check_dtype=False, rtol=tolerance, atol=tolerance
         )

@@ -59,6 +59,11 @@ ABORT_CASES: dict[str, Case] = {
     "nll_loss_dtypes": _nll_loss_dtypes,
     "linear_vector_weight": lambda d: with_gradients(F.linear, values(d, 5, 3), values(d, 3)),
     "linear_no_features": lambda d: F.linear(values(d, 3, 4, 0), values(d, 5, 0), values(d, 5)),
+    "linear_bfloat16": lambda d: F.linear(
+        values(d, 2, 256, 256, dtype=torch.bfloat16) / 256,
+        values(d, 256, 256, dtype=torch.bfloat16).t(),
+    ),
+    "loss_dtypes": lambda d: F.mse_loss(values(d, 4, dtype=torch.float16), values(d, 4) / 2),
     "linear_huge_strides": lambda d: F.linear(values(d, 2, 2, 32768)[..., :8], values(d, 4, 8)),
     "replicate_padding_past_the_end": lambda d: F.pad(
         values(d, 1, 2, 3), (-4, 3), mode="replicate"

@@ -91,6 +91,48 @@ def _download_strides(device: str) -> Tensor:
     return target
 
 
+def _long_product(device: str) -> list[Tensor]:
+    """32767 terms are too many in every release."""
+    tall = values(device, 32767, 16) / 256
+    return [tall.t() @ tall, *with_gradients(F.linear, values(device, 16, 16), tall)]
+
+
+def _zero_beta(dtype: torch.dtype) -> Case:
+    def case(device: str) -> Tensor:
+        a = values(device, 1, 2, 2, dtype=dtype)
+        return torch.baddbmm(torch.full((1, 2, 2), torch.nan, dtype=dtype).to(device), a, a, beta=0)
+
+    return case
+
+
+def _attention_masked_rows(device: str) -> Tensor:
+    x, is_real = (
+        values(device, 1, 1, 4, 64),
+        torch.tensor([True, True, False, False], device=device),
+    )
+    return F.scaled_dot_product_attention(x, x, x, is_real[:, None] & is_real)
+
+
+def _attention_causal_half(device: str) -> Tensor:
+    x = values(device, 1, 4, 64, 64, dtype=torch.float16) - 1.5
+    return F.scaled_dot_product_attention(x / 8, x, x, is_causal=True)
+
+
+def _exponential_is_positive(device: str) -> Tensor:
+    generator = torch.Generator(device).manual_seed(0)
+    return torch.empty(2**22, device=device).exponential_(generator=generator).min() > 0
+
+
+def _lstm_with_all_dropped(device: str) -> list[Tensor]:
+    def run(x: Tensor, *weights: Tensor) -> Tensor:
+        hidden = (x.new_ones(2, 2, 3), x.new_ones(2, 2, 3))
+        return torch.lstm(x, hidden, weights, False, 2, 1.0, True, False, False)[0]
+
+    return with_gradients(
+        run, values(device, 4, 2, 3), *(values(device, 12, 3) - 1.5 for _ in range(4))
+    )
+
+
 # Keyed by the name of the fault that each case triggers.
 BUG_CASES: dict[str, Case] = {
     "gamma_strides": lambda d: with_gradients(lambda x: x.expand(3, 4).lgamma(), values(d, 3, 1)),
@@ -128,6 +170,30 @@ BUG_CASES: dict[str, Case] = {
         lambda x: F.pad(x, (-1, 2, 1, -2), mode="replicate"), values(d, 1, 2, 4, 4)
     ),
     "triangle_nan": lambda d: torch.full((3, 3), -torch.inf, device=d).tril(),
+    "long_product": _long_product,
+    "long_batched_product": lambda d: (values(d, 1, 16, 40000) / 64).bmm(values(d, 1, 40000, 16)),
+    "baddbmm_zero_beta": _zero_beta(torch.float32),
+    "complex_zero_beta": _zero_beta(torch.complex64),
+    "linear_many_batches": lambda d: F.linear(
+        values(d, 65537, 2, 2), values(d, 3, 2), values(d, 3)
+    ),
+    "linear_one_row": lambda d: F.linear(values(d, 80, 1, 2), values(d, 192, 2), values(d, 192)),
+    "layer_norm_variance": lambda d: F.layer_norm((values(d, 2, 8) - 1.5) / 2000, (8,), eps=1e-12),
+    "large_filter": lambda d: F.conv2d(values(d, 2, 1, 2, 300), values(d, 2, 1, 1, 256)),
+    "conv3d": lambda d: F.conv3d(values(d, 1, 16, 4, 8, 8), values(d, 16, 16, 3, 3, 3), padding=1),
+    "convolution_batch": lambda d: with_gradients(
+        F.conv1d, values(d, 65536, 1, 1) / 64, values(d, 1, 1, 1)
+    ),
+    "long_reflection": lambda d: with_gradients(
+        lambda x: F.pad(x, (3, 2), mode="reflect"), values(d, 1, 70000)
+    ),
+    "long_variance": lambda d: [values(d, 2**17).var(), *torch.std_mean(values(d, 2, 2**16), 1)],
+    "svd": lambda d: torch.linalg.svd(values(d, 512, 4, 4)).S,
+    "exponential_zero": _exponential_is_positive,
+    "uniform_bound": lambda d: torch.rand(2**16, dtype=torch.float16, device=d).max() < 1,
+    "lstm_dropout": _lstm_with_all_dropped,
+    "attention_causal_half": _attention_causal_half,
+    "attention_masked_rows": _attention_masked_rows,
     "download_to_offset": _download_to_offset,
     "download_strides": _download_strides,
 }

@@ -131,6 +131,13 @@ REFUSAL_CASES: dict[str, Case] = {
     "complex_qr": _of_complex_matrix(lambda a: torch.matmul(*torch.linalg.qr(a))),
     "complex_factor": _of_complex_matrix(lambda a: torch.addmm(a, a, a, alpha=1j)),
     "complex_shaders": _of_complex_matrix(_complex_shaders),
+    "complex_scatter": _of_complex_matrix(
+        lambda a: [
+            a[0].scatter_add(0, _index(a.device.type), a[1]),
+            a[0].gather(0, _index(a.device.type)),
+        ]
+    ),
+    "float64_comparison": lambda d: values(d) < torch.tensor(2.0, dtype=torch.float64),
     "complex_cholesky": _of_complex_matrix(torch.linalg.cholesky),
     "complex_power": _of_complex_matrix(lambda a: a**a),
     "complex_variance": _of_complex_matrix(lambda a: [a.var(0), *torch.std_mean(a)]),

@@ -88,6 +88,14 @@ bool is_far_axis(const Call& c) {
   return from_the_end > 4 && from_the_end <= rank;
 }
 
+// How many elements go into each result of a reduction.
+int64_t reduced_count(const Call& c) {
+  if (!c["dim"].isIntList() || c["dim"].toIntVector().empty() || !c.first().dim()) return c.first().numel();
+  int64_t count = 1;
+  for (int64_t d : c["dim"].toIntVector()) count *= c.first().size(d);
+  return count;
+}
+
 const Conditions kBugConditions = {
     {"strided_input", [](const Call& c) { return is_strided(layer_input(c)); }},
     {"gathered_input", [](const Call& c) { return is_gathered(layer_input(c)); }},
@@ -128,6 +136,20 @@ const Conditions kBugConditions = {
        return c.first().sizes() == source.sizes() && c.first().strides() == source.strides() &&
               !source.is_non_overlapping_and_dense();
      }},
+    {"half_floats", [](const Call& c) { return c.first().is_floating_point() && c.first().element_size() == 2; }},
+    {"other_target", [](const Call& c) { return c.input().scalar_type() != c["target"].toTensor().scalar_type(); }},
+    {"large_filter", [](const Call& c) {
+       const auto sides = c["weight"].toTensor().sizes();
+       return !c["transposed"].toBool() && sides.size() > 2 && sides.size() < 5 &&
+              *std::max_element(sides.begin() + 2, sides.end()) >= 256;
+     }},
+    {"plain_3d", [](const Call& c) { return !c["transposed"].toBool() && c["weight"].toTensor().dim() == 5; }},
+    {"weight_gradient_of_65536", [](const Call& c) {
+       return c.first().dim() < 5 && c.first().size(0) >= 65536 && c["output_mask"].toBoolList()[1];
+     }},
+    {"past_65536_in_length", [](const Call& c) { return c.input().size(-1) > 65536 && c.input().size(-1) % 65536; }},
+    {"long_reduction", [](const Call& c) { return reduced_count(c) >= 65536; }},
+    {"over_8191_elements", [](const Call& c) { return c.first().numel() >= 8192; }},
     {"huge_input", [](const Call& c) { return c.input().numel() > array_limit; }},
     {"huge_product", [](const Call& c) {
        const Tensor &a = c.first(), &b = c["mat2"].toTensor();

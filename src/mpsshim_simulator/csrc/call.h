@@ -15,6 +15,7 @@ struct Call {
   const Tensor& first() const { return args[0].toTensor(); }
   const c10::IValue& operator[](const char* name) const { return args[*schema.argumentIndexWithName(name)]; }
   bool has(const char* name) const { return schema.argumentIndexWithName(name).has_value(); }
+  bool is_given(const char* name) const { return (*this)[name].isTensor() && (*this)[name].toTensor().defined(); }
   const Tensor& input() const { return has("self") ? (*this)["self"].toTensor() : first(); }
 };
 

@@ -48,10 +48,13 @@ extern "C" void sim_start(int torch_major, int torch_minor, int macos_major, int
 extern "C" void sim_kernel(const char* op, const char* kind_name) {
   using torch::CppFunction;
   const std::string_view kind = kind_name;
-  aten().impl(strdup(op), kind == "metadata"      ? CppFunction::makeFromBoxedFunction<&metadata_only>()
-                          : kind == "cpu"         ? CppFunction::makeFromBoxedFunction<&always_on_cpu>()
-                          : kind == "convolution" ? CppFunction::makeFromBoxedFunction<&convolve>()
-                                                  : CppFunction::makeFromBoxedFunction<&compute>());
+  static auto* composites = new torch::Library(torch::Library::IMPL, "aten",
+                                               c10::DispatchKey::CompositeExplicitAutogradNonFunctional, __FILE__, __LINE__);
+  if (kind == "convolution") return void(composites->impl(strdup(op), CppFunction::makeFromBoxedFunction<&convolve>()));
+  aten().impl(strdup(op), kind == "metadata" ? CppFunction::makeFromBoxedFunction<&metadata_only>()
+                          : kind == "cpu"    ? CppFunction::makeFromBoxedFunction<&always_on_cpu>()
+                          : kind == "shared" ? CppFunction::makeFromBoxedFunction<&run_shared_code>()
+                                             : CppFunction::makeFromBoxedFunction<&compute>());
 }
 
 // Gives an op a kernel for COO tensors. One that needs no arithmetic is the CPU's own, as it is on a Mac.
@@ -81,6 +84,9 @@ extern "C" uint64_t sim_noise(uint64_t seed) {
 extern "C" void sim_switch(int index, bool on) { fault_switches[index] = on; }
 extern "C" int64_t sim_limit_convolution(int64_t elements) { return conv_sample_limit.exchange(elements); }
 extern "C" int64_t sim_limit_array(int64_t elements) { return array_limit.exchange(elements); }
+extern "C" int64_t sim_limit_memory(int64_t bytes) { return ledger.recommended.exchange(bytes); }
+extern "C" int64_t sim_crash_on_races(int64_t on) { return races_crash.exchange(on); }
+extern "C" int64_t sim_enter_fused_kernel(int64_t on) { return std::exchange(is_in_fused_kernel, on); }
 extern "C" int64_t sim_count(int which) { return *std::array{&kernels, &transfers, &fallbacks, &waits}.at(which); }
 extern "C" int sim_device_was_created() { return device_created; }
 extern "C" const char* sim_first_abort() { return survival.first_abort.c_str(); }

@@ -1,4 +1,4 @@
-// The rows of faults/, and their effects.
+// The rows of faults/, and the effects that come before a kernel runs.
 #pragma once
 
 #include <map>
@@ -6,6 +6,7 @@
 
 #include "aborts.h"
 #include "bug_conditions.h"
+#include "product_conditions.h"
 #include "refusal_conditions.h"
 
 namespace {
@@ -14,8 +15,11 @@ namespace {
 std::vector<Condition> conditions_named(const char* names) {
   std::vector<Condition> found;
   std::istringstream words(names);
-  for (std::string name; words >> name;)
-    found.push_back(kBugConditions.count(name) ? kBugConditions.at(name) : kRefusalConditions.at(name));
+  for (std::string name; words >> name;) {
+    const Conditions& table =
+        kBugConditions.count(name) ? kBugConditions : kProductConditions.count(name) ? kProductConditions : kRefusalConditions;
+    found.push_back(table.at(name));
+  }
   return found;
 }
 
@@ -29,11 +33,12 @@ struct Fault {
 };
 std::unordered_map<std::string, std::vector<Fault>> faults;  // by op name, without the overload
 std::map<int, std::atomic<bool>> fault_switches;  // by the index of the row
+thread_local bool is_in_fused_kernel = false;  // whose parts are no kernels on a Mac, and so have no faults
 
 // Throws if an active fault refuses this call; otherwise returns the fault's effect, or "" for none.
 std::string_view fault_of(const Call& call) {
   auto found = faults.find(call.schema.name());
-  if (found == faults.end()) return "";
+  if (found == faults.end() || is_in_fused_kernel) return "";
   for (const Fault& fault : found->second) {
     if (!*fault.active || !fault.holds(call)) continue;
     TORCH_CHECK(fault.effect != "RuntimeError", fault.message);
@@ -48,14 +53,6 @@ std::string_view fault_of(const Call& call) {
 // The same, for a kernel that is written by hand.
 std::string_view fault_of(const char* op, const Stack& args) {
   return fault_of({c10::Dispatcher::singleton().findSchemaOrThrow(op, "").schema(), args});
-}
-
-// Zeroes the solutions of a batch of systems `a`, except the first.
-void keep_first_batch(const Tensor& solutions, const Tensor& a) {
-  const Tensor first = solutions.clone();
-  Tensor kept = solutions.zero_(), values = first;
-  for (int64_t d = 2; d < a.dim() && kept.numel(); ++d) kept = kept.select(0, 0), values = values.select(0, 0);
-  kept.copy_(values);
 }
 
 // What a kernel that ignores strides sees: the storage in order, and zeros past its end.

@@ -7,10 +7,12 @@
 #include <optional>
 
 #include "async_copies.h"
+#include "effects.h"
 #include "faults.h"
 #include "generator.h"
 #include "host_views.h"
 #include "noise.h"
+#include "races.h"
 #include "refusals.h"
 #include "waits.h"
 
@@ -24,12 +26,28 @@ bool has_sparse_operand(const Call& call) {
                      [](const c10::IValue& v) { return v.isTensor() && v.toTensor().is_sparse(); });
 }
 
+// Calls an op on CPU views. A kernel on `BackendSelect` has seen this call already, and on a Mac sees it once.
+void call_on_views(const c10::OperatorHandle& op, const Call& call, Stack* stack) {
+  const bool is_dense = !call.args.empty() && call.args[0].isTensor() && !has_sparse_operand(call);
+  if (is_dense && !call.has("device") && op.hasKernelForDispatchKey(c10::DispatchKey::BackendSelect))
+    return op.redispatchBoxed(kCpuKeys, stack);
+  op.callBoxed(stack);
+}
+
+// Whether the GPU has no memory left to run a kernel in. Up to torch 2.14 that is not reported.
+bool fails_for_memory() {
+  if (!ledger.is_overdrawn()) return false;
+  TORCH_CHECK(torch_version < Version(2, 15), "MPS command buffer exited with an error: out of memory");
+  return true;
+}
+
 // Runs the CPU kernel on the operands' own memory: as an MPS kernel would behave, or as the CPU fallback.
 void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) {
   const auto& schema = op.schema();
   const size_t n = schema.arguments().size(), base = stack->size() - n;
   std::optional<KernelScope> scope;
   if (!as_fallback) scope.emplace();  // a Mac's fallback runs CPU code in the caller's state too
+  const Turn turn;
   async_copies.finish();
   const Call call{schema, Args(stack->data() + base, n)};
   const auto fault = as_fallback || has_sparse_operand(call) ? "" : fault_of(call);
@@ -69,11 +87,12 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
     });
   }
   ++(as_fallback ? fallbacks : kernels);
-  const bool needs_operand = fault == "first_batch_only" || fault == "multiplies_by_mask";
-  const Tensor operand = needs_operand ? call.first().clone() : Tensor();
+  const auto effect = fault.empty() ? kEffects.end() : kEffects.find(fault);
+  Stack operands;  // for the effect, since the kernel takes its own off the stack
+  if (effect != kEffects.end()) operands = call.args.vec(), operands[0] = call.first().clone();
   std::optional<LentStream> lent;
   if (draws_own && !call.has("generator")) lent.emplace();
-  op.callBoxed(stack);
+  call_on_views(op, call, stack);
   lent.reset();
   views.adopt_resized_storages();
   for (auto& [device, host] : written) {
@@ -89,15 +108,15 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
   }
   // An in-place op has no separate input to misread, so it gives zeros instead.
   const bool returns_zeros =
-      fault == "zeros" || (fault == "ignore_strides" && schema.is_mutable({c10::SchemaArgType::input, 0}));
+      fault == "zeros" || (fault == "ignore_strides" && schema.is_mutable({c10::SchemaArgType::input, 0})) ||
+      (!as_fallback && fails_for_memory());
   const size_t m = schema.returns().size();
+  if (effect != kEffects.end()) effect->second({schema, operands}, torch::jit::last(*stack, m));
   for (size_t i = 0; i < m; ++i) {
     auto& v = (*stack)[stack->size() - m + i];
     v = map_tensors(v, [&](const Tensor& t) {
       noise.add_to(t);
       if (returns_zeros) t.zero_();
-      if (fault == "first_batch_only" && i == 0) keep_first_batch(t, operand);
-      if (fault == "multiplies_by_mask") t.masked_fill_(t.eq(0).logical_and(operand.isfinite().logical_not()), NAN);
       for (auto& [device, host] : written)
         if (host.is_same(t)) return device;
       if (schema.returns()[i].alias_info()) return t;
@@ -115,11 +134,25 @@ void sparse_metadata_only(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::SparseCPU), stack);
 }
 
-// Runs a convolution. A Mac sends one whose samples need 64-bit indices to the "overrideable" ops,
-// which have no kernel.
+// Two ops whose code is the same for the CPU and for MPS. It brings the indices to a CPU tensor that is written, and
+// it samples without replacement by calling `exponential_`.
+void run_shared_code(const c10::OperatorHandle& op, Stack* stack) {
+  const Call call{op.schema(), torch::jit::last(*stack, op.schema().arguments().size())};
+  const bool is_shared = call.has("indices")
+                             ? call.first().is_cpu() && call["values"].toTensor().is_cpu()
+                             : call.first().is_mps() && (!call["replacement"].toBool() || call["num_samples"].toInt() == 1);
+  if (is_shared) op.redispatchBoxed(kCpuKeys, stack);
+  else compute(op, stack);
+}
+
+// Stands over a convolution's composite kernel, inside which a macOS build branches into Metal code. A Mac sends one
+// whose samples need 64-bit indices to the "overrideable" ops, which have no kernel.
 void convolve(const c10::OperatorHandle& op, Stack* stack) {
   const size_t n = op.schema().arguments().size();
   const Call call{op.schema(), Args(stack->data() + stack->size() - n, n)};
+  const auto is_mps = [](const c10::IValue& v) { return v.isTensor() && v.toTensor().defined() && v.toTensor().is_mps(); };
+  if (std::none_of(call.args.begin(), call.args.end(), is_mps))
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
   const Tensor& input = call["input"].toTensor();
   const int64_t out = c10::multiply_integers(conv_output_size(call));
   if (!input.is_mps() || !input.numel() || std::max(input.numel(), out) / input.size(0) <= conv_sample_limit)

@@ -11,6 +11,7 @@
 #include "host_views.h"
 #include "memory.h"
 #include "noise.h"
+#include "races.h"
 #include "refusals.h"
 
 namespace {
@@ -24,6 +25,7 @@ Tensor in_storage_order(const Tensor& t) {
 // Copies to, from or within the device.
 Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   KernelScope scope;
+  const Turn turn;
   async_copies.finish();
   const bool crosses = self.is_mps() != source.is_mps(), casts = self.scalar_type() != source.scalar_type();
   if (self.is_meta()) return self;
@@ -76,21 +78,22 @@ std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& input, const Te
   TORCH_CHECK(grad.is_mps() && input.is_mps(), "_mps_linear_backward: grad_output and input needs to be mps layout");
   TORCH_CHECK(weight.is_mps(), "mps_linear_backward: weight needs to be mps layout");
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::linear_backward", "");
-  const Stack args{input, grad, weight, c10::IValue()};
+  const Stack args{input, grad, weight, c10::List<bool>({wanted[0], wanted[1], wanted[2]})};
   const Call call{op.schema(), args};
-  const bool loses_input_gradient = fault_of(call) == "zeros";
+  const auto fault = fault_of(call);
   ++kernels;
   async_copies.finish();
   HostViews views;
   const Noise noise(call);
   const auto deliver = [&](const Tensor& gradient) {
     noise.add_to(gradient);
+    if (fault == "too_large") gradient.mul_(1.25);
     return views.to_device(gradient);
   };
   const auto x = views.to_host(input), w = views.to_host(weight);
   const int64_t rows = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), out = w.dim() == 1 ? 1 : w.size(0);
   const auto g = views.to_host(grad).reshape({rows, out});
-  const auto g_for_input = loses_input_gradient ? g.new_zeros(g.sizes()) : g;
+  const auto g_for_input = fault == "zeros" ? g.new_zeros(g.sizes()) : g;
   Tensor bias_gradient = wanted[2] ? deliver(g.sum(0)) : Tensor();
   // From 2.14 a Mac casts it through the dispatcher, even to the dtype that it has.
   if (wanted[2] && torch_version >= Version(2, 14)) bias_gradient = bias_gradient.to(grad.scalar_type());

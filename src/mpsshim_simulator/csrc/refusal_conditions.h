@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/result_type.h>
 
 #include "call.h"
 
@@ -23,6 +24,10 @@ const Conditions kRefusalConditions = {
     {"complex_tensor_exponent", [](const Call& c) {
        return c["exponent"].isTensor() &&
               (c["exponent"].toTensor().is_complex() || (c["self"].isTensor() && c.first().is_complex()));
+     }},
+    {"promotes_to_float64", [](const Call& c) {
+       return c["other"].isTensor() && c.first().scalar_type() != c["other"].toTensor().scalar_type() &&
+              at::result_type(c.first(), c["other"].toTensor()) == at::kDouble;
      }},
     {"records_gradient", [](const Call& c) { return at::GradMode::is_enabled() && c.first().requires_grad(); }},
     {"non_contiguous_self", [](const Call& c) { return !c.first().is_contiguous(); }},

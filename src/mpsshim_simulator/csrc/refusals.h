@@ -14,10 +14,16 @@ void refuse_float64(bool refused) {
                              "support float64. Please use float32 instead.");
 }
 
-// complex128 and float8 can be allocated and copied byte for byte; the first kernel refuses them.
+bool is_unknown_float8(c10::ScalarType t) {
+  if (!c10::isFloat8Type(t)) return false;
+  if (t == at::kFloat8_e4m3fn) return torch_version < Version(2, 15);
+  return torch_version < Version(2, 16) || std::string_view(c10::toString(t)) != "Float8_e8m0fnu";
+}
+
+// complex128 and float8 can be allocated and copied byte for byte; the first kernel refuses those that MPS lacks.
 void check_computable(c10::ScalarType t) {
   refuse_float64(t == at::kDouble);
-  TORCH_CHECK_TYPE(t != at::kComplexDouble && !c10::isFloat8Type(t), "Trying to convert ", t,
+  TORCH_CHECK_TYPE(t != at::kComplexDouble && !is_unknown_float8(t), "Trying to convert ", t,
                    " to the MPS backend but it does not have support for that dtype.");
   if (macos_version >= Version(14, 0) || torch_version > Version(2, 8)) return;
   TORCH_CHECK_TYPE(t != at::kBFloat16, "MPS BFloat16 is only supported on MacOS 14 or newer");
@@ -52,7 +58,7 @@ const std::set<std::string> kAssertsIsMps = {
   TORCH_CHECK(!conv || torch_version < Version(2, 16), "Expected all tensors to be on the same device, but got ", arg,
               " is on cpu, different from other tensors on mps:0");
   TORCH_CHECK(!conv, "Input type (MPSFloatType) and ", arg, " type (torch.FloatTensor) should be the same");
-  TORCH_CHECK(arg != "self" || (name != "aten::index" && name != "aten::_index_put_impl_"),
+  TORCH_CHECK(arg != "self" || name != "aten::index",
               "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
   TORCH_CHECK(name != "aten::cat" || torch_version > Version(2, 9),
               "torch.cat(): all input tensors must be on the same device. Received mps:0 and cpu");

@@ -73,11 +73,11 @@ struct Hooks : at::MPSHooksInterface {
     return torch_version < Version(2, 14) ? &allocator : c10::GetAllocator(at::kCPU);
   }
   void deviceSynchronize() const override { synchronize(); }
-  void emptyCache() const override { device_created = true; }
-  size_t getCurrentAllocatedMemory() const override { return from_device(allocated.load()); }
-  size_t getDriverAllocatedMemory() const override { return from_device(allocated.load()); }
-  size_t getRecommendedMaxMemory() const { return from_device(size_t{16} << 30); }
-  void setMemoryFraction(double) const override { device_created = true; }
+  void emptyCache() const override { ledger.empty_cache(); }
+  size_t getCurrentAllocatedMemory() const override { return from_device(ledger.allocated.load()); }
+  size_t getDriverAllocatedMemory() const override { return from_device(ledger.held_by_driver()); }
+  size_t getRecommendedMaxMemory() const { return from_device(ledger.recommended.load()); }
+  void setMemoryFraction(double ratio) const override { ledger.high_watermark = from_device(ratio); }
   void profilerStartTrace(const std::string&, bool) const override {}
   void profilerStopTrace() const override {}
 

@@ -2,10 +2,10 @@
 
 from .aborts import ABORTS
 from .bugs import WRONG_KERNELS
-from .refusals import REFUSALS
+from .refusals import PROMOTIONS, REFUSALS
 from .row import Effect, Fault
 
-__all__ = ["BUGS", "FAULTS", "REFUSALS", "Effect", "Fault"]
+__all__ = ["BUGS", "FAULTS", "PROMOTIONS", "REFUSALS", "Effect", "Fault"]
 
 BUGS = (*ABORTS, *WRONG_KERNELS)
-FAULTS = (*REFUSALS, *BUGS)  # of the rows that match a call, the first applies
+FAULTS = (*REFUSALS, *PROMOTIONS, *BUGS)  # of the rows that match a call, the first applies

@@ -8,6 +8,7 @@ from .row import Fault
 _BATCH_NORM = "native_batch_norm _native_batch_norm_legit _batch_norm_with_update"
 _BATCH_NORM_BACKWARD = "native_batch_norm_backward batch_norm_backward"
 _NLL_LOSS = "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward"
+_LOSSES = " ".join(f"{loss}_loss {loss}_loss_backward" for loss in ("mse", "smooth_l1", "huber"))
 _REPLICATE = "replication_pad1d replication_pad2d replication_pad3d"
 _AXIS = "MPSNDArray{}.mm: failed assertion `(null)' Axis = 4. This class only supports axis = 0, 1, 2, 3"
 _SCAN, _SORT = _AXIS.format("Scan"), _AXIS.format("Sort")
@@ -25,6 +26,7 @@ _SUBRANGE = (
     "MPSNDArray.mm: failed assertion `[MPSNDArrayDescriptor sliceDimension:withSubrange:] error: "
     "subRange.start is not less than length of dimension'"
 )
+_PASS_FAILED = "MPSGraphExecutable.mm: failed assertion `Error: MLIR pass manager failed'"
 _RANGE = "*** Terminating app due to uncaught exception 'NSRangeException'"
 
 
@@ -50,7 +52,7 @@ ABORTS = (
     Fault("topk_axis", "topk", "far_axis", "RuntimeError", _TOPK, first=(2, 8), last=(2, 12)),
     _abort("median_axis", "median nanmedian", "far_axis", _SORT, last=(2, 13)),
     _abort("any_all_rank", "any all", "above_rank_4", _MINOR, last=(2, 5)),
-    _abort("batch_norm_dtypes", f"{_BATCH_NORM} {_BATCH_NORM_BACKWARD}", "other_parameters", _DTYPES, last=(2, 11)),
+    _abort("batch_norm_dtypes", f"{_BATCH_NORM} {_BATCH_NORM_BACKWARD}", "other_parameters", _DTYPES, last=(2, 14)),
     _abort("layer_norm_dtypes", "native_layer_norm_backward", "other_parameters", _DTYPES, last=(2, 13)),
     _abort("mm_dtypes", "mm", "mixed_floats", _DTYPES, last=(2, 6)),
     _abort("bmm_dtypes", "bmm", "mixed_floats", _DTYPES, last=(2, 11)),
@@ -58,10 +60,12 @@ ABORTS = (
     _abort("nll_loss_dtypes", _NLL_LOSS, "other_parameters", _DTYPES, last=(2, 6)),
     _from_macos_15("linear_strides", "linear", "expanded_input", _BUFFER, first=(2, 8), last=(2, 8)),
     _abort("linear_vector_weight", "linear_backward", "vector_weight", _CONTRACTING, last=(2, 14)),
-    _from_macos_15("linear_no_features", "linear", "no_input_features", _ARRAY.format("device may not be nil"), first=(2, 8), last=(2, 14)),
+    _from_macos_15("linear_no_features", "linear", "no_input_features", _ARRAY.format("device may not be nil"), first=(2, 8), last=(2, 13)),
+    _abort("linear_bfloat16", "linear", "bfloat16_weight strided_weight", _PASS_FAILED, first=(2, 13), last=(2, 13), macos_from=(27, 0)),
+    _abort("loss_dtypes", _LOSSES, "other_target", _DTYPES, last=(2, 14)),
     _abort("linear_huge_strides", "linear", "overflowing_strides", _SUBRANGE),
     _abort("batch_norm_3d_strides", _BATCH_NORM, "above_rank_4 strided_input not_channels_last_3d", _RANGE, last=(2, 14)),
     _abort("huge_attention", "_softmax", "huge_input", _ARRAY.format("product of dimension sizes > 2**32")),
-    Fault("replicate_padding_past_the_end", _REPLICATE, "crops_a_whole_axis", "segfault", "replicate padding read past the end of its input"),
+    Fault("replicate_padding_past_the_end", _REPLICATE, "crops_a_whole_axis", "segfault", "replicate padding read past the end of its input", last=(2, 14)),
 )
 # fmt: on

@@ -14,7 +14,7 @@ def _refusal(name: str, ops: str, condition: str, message: str, last: Version = 
 
 _AVG_POOL = "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward adaptive_avg_pool2d"
 _MAX_POOL = "adaptive_max_pool2d adaptive_max_pool2d_backward"
-_CONV = "convolution _convolution convolution_backward"
+_CONV = "_convolution convolution_backward"
 _GRID = "grid_sampler_2d"
 _SHRINKS_AND_GROWS = (
     "Adaptive pool MPS: Input height and width must both be greater than, or equal to, "
@@ -38,6 +38,7 @@ _LU = "linalg_lu_factor linalg_lu_factor_ex linalg_lu lu_unpack _linalg_det _lin
 _TRIANGULAR = "linalg_solve_triangular triangular_solve"
 _ONLY_FLOAT = "linalg.solve.triangular(); Only float is supported!"
 _SCATTER = "scatter_reduce scatter_reduce_"
+_COMPARISONS = " ".join(f"{op} {op}_" for op in ("lt", "le", "gt", "ge", "eq", "ne"))
 _EXTREME = "scatter_reduce(amin/amax) on int64 requires {}"
 _COMPLEX_OUTPUT = "{} does not support automatic differentiation for outputs with complex dtype."
 
@@ -67,7 +68,7 @@ REFUSALS = (
     _refusal("scatter_mean", "scatter_reduce scatter_reduce_", "mean",
              "Scatter reduce mean mode not yet supported in MPS", last=(2, 12)),
 
-    _refusal("integer_addr", "addr", "integer", "MPS device does not support addr for non-float input"),
+    _refusal("integer_addr", "addr", "integer", "MPS device does not support addr for non-float input", last=(2, 15)),
     _refusal("integer_addbmm", "addbmm addbmm_ baddbmm baddbmm_", "integer", _NON_FLOAT.format("addbmm or baddbmm"), last=(2, 10)),
     _refusal("integer_convolution", _CONV, "integer", "Convolution is supported only for Floating types"),
     _refusal("int64_dot", "dot", "int64", "MPS: dot op doesn't support int64 input", last=(2, 7)),
@@ -85,14 +86,16 @@ REFUSALS = (
     _refusal("nearest_grid_sample_3d", "grid_sampler_3d", "nearest", "grid_sampler_3d: Unsupported Nearest interpolation", last=(2, 12)),
     Fault("lstm_projection", "", "", "RuntimeError", "LSTM with projections is not currently supported with MPS."),  # see lstm.py
 
-    _refusal("complex_lu", _LU, "complex", "linalg.lu_factor(): MPS doesn't support complex types."),
-    _refusal("complex_solve", "_linalg_solve_ex", "complex", "linalg.lu_factor(): MPS only supports floats."),
-    _refusal("complex_solve", "linalg_lu_solve", "complex", "linalg.lu_solve(): MPS only supports float32."),
+    _refusal("complex_lu", _LU, "complex", "linalg.lu_factor(): MPS doesn't support complex types.", last=(2, 14)),
+    _refusal("complex_solve", "_linalg_solve_ex", "complex", "linalg.lu_factor(): MPS only supports floats.", last=(2, 14)),
+    _refusal("complex_solve", "linalg_lu_solve", "complex", "linalg.lu_solve(): MPS only supports float32.", last=(2, 14)),
     _refusal("complex_inverse", "linalg_inv_ex", "complex", "linalg_inv: not supported for complex types yet!"),
     _refusal("complex_inverse", "cholesky_inverse", "complex", "cholesky_inverse: MPS only supports float type!"),
-    Fault("complex_triangular", f"{_TRIANGULAR} _cholesky_solve_helper", "complex", "RuntimeError", _ONLY_FLOAT, first=(2, 10)),
+    Fault("complex_triangular", f"{_TRIANGULAR} _cholesky_solve_helper", "complex", "RuntimeError", _ONLY_FLOAT, first=(2, 10), last=(2, 14)),
     _refusal("complex_qr", "linalg_qr", "complex", "linalg_qr: MPS currently supports float32 only"),
-    _refusal("complex_factor", "addmm addmm_ addr", "complex_factor", "value cannot be converted to type double without overflow"),
+    _refusal("complex_factor", "addmm addmm_ addr", "complex_factor", "value cannot be converted to type double without overflow", last=(2, 14)),
+    *(_refusal("complex_scatter", ops, "complex", f"{op}(): Yet not supported for complex", last=(2, 11))
+      for op, ops in (("scatter", f"scatter scatter_ scatter_add scatter_add_ {_SCATTER}"), ("gather", "gather"))),
     _refusal("complex_shaders", "renorm renorm_", "complex", _NO_SHADER.format("renorm_float2")),
     _refusal("complex_shaders", "col2im", "complex", _NO_SHADER.format("col2im_kernel_float2")),
     # The record gives no message for these, so it is inferred: a Metal kernel lacks the dtype.
@@ -110,3 +113,8 @@ REFUSALS = (
     Fault("complex_variance", "var std var_mean std_mean", "complex", "zeros", last=(2, 14)),
 )
 # fmt: on
+
+# The kernel's name is built from the common dtype, although the result is bool.
+PROMOTIONS = (
+    Fault("float64_comparison", _COMPARISONS, "promotes_to_float64", "RuntimeError", "Undefined type Double", first=(2, 13)),
+)  # fmt: skip

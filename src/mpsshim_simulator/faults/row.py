@@ -14,7 +14,15 @@ Effect = Literal[
     "first_batch_only",  # leave zeros in the first result, after its first batch
     "multiplies_by_mask",  # give NaN in place of an infinity or NaN that should become zero
     "overwrites_source",  # of a copy
+    "too_large",  # by a quarter, which stands for the stray memory in a sum
+    "reads_ignored_input",  # and so passes on its NaNs
+    "drops_bias",
+    "loses_small_variance",
+    "draws_zero",
+    "draws_upper_bound",
     "no_dropout",
+    "wrong_mask",
+    "nan",
     "abort",  # print the row's message and end the process
     "segfault",
 ]
@@ -33,6 +41,7 @@ class Fault(NamedTuple):
     macos_from: Version = EARLIEST
     macos_below: Version = LATEST
     about_strides: bool = False  # torch 2.4 then acts as on macOS 14: it has no strided path
+    sometimes: bool = False  # on a Mac it depends on the chip or on luck, so its case may pass
 
     def exists_in(self, torch_version: Version, macos: Version) -> bool:
         """Whether a Mac with these versions has the fault."""

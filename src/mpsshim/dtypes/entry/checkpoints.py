@@ -19,7 +19,7 @@ from mpsshim.dtypes.hosted.tensor import host
 from mpsshim.dtypes.request import Request
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import internals, subclasses
+from mpsshim.pytorch import internals, quirks, subclasses
 from mpsshim.pytorch.operands import MPS, map_tensors, names_mps
 
 # torch's old format fills its storages only after it has built every tensor.
@@ -135,6 +135,7 @@ def _safe_open(
     if framework in ("pt", "torch", "pytorch") and names_mps(device):
         file = safe_open(filename, framework, **{**kwargs, "device": "cpu"})
         stored = {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+        stored -= set(quirks.float8_on_mps().values())
         if any(dtype.startswith(("F64", "F8_")) for dtype in stored):
             return _OntoMps(file)
     return safe_open(filename, framework, *args, **kwargs)

@@ -4,12 +4,13 @@ They look before they call: torch 2.14 raises nothing where a copy to float64 fa
 `__torch_function__` will take is passed on, and is seen again when that handler makes it.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.overrides import (
     has_torch_function,
     has_torch_function_unary,
@@ -38,12 +39,13 @@ _download_hooks: dict[str, DownloadHook] = {}
 
 
 class _Thread(threading.local):
-    counted_by: object = None
+    skips: object = None
 
 
-# `to` shows its arguments to `note_thread`, until that has counted this thread as a user of MPS.
-note_thread: Callable[..., None] | None = None
+# `to` is called through this, as `around_to(to, *args, **kwargs)`, unless this thread skips it.
+around_to: Function | None = None
 this_thread = _Thread()
+before_inference_to: Callable[[Tensor], None] | None = None  # a `to` without gradients calls it
 
 
 @shared
@@ -73,10 +75,12 @@ def adjust_downloads(edits: Edits, hook: DownloadHook) -> None:
 
 
 def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if note_thread is not None and this_thread.counted_by is not note_thread:
-        note_thread(t, *args, *kwargs.values())
+    if around_to is not None and this_thread.skips is not around_to:
+        return around_to(functools.partial(_to, to), t, *args, **kwargs)
     if has_torch_function_unary(t):
         return to(t, *args, **kwargs)
+    if before_inference_to is not None and not is_grad_enabled():
+        before_inference_to(t)
     dtype = t.dtype
     if dtype not in CLAIMED and t.layout is _STRIDED and not t.is_nested:
         if not kwargs and len(args) == 1 and type(args[0]) in _DEVICES:

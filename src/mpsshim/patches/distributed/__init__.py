@@ -5,6 +5,9 @@ MPS device", even with one process (https://github.com/ultralytics/ultralytics/p
 Until a process group is made, the patch is one wrapper.
 """
 
+import os
+import sys
+
 import torch
 import torch.distributed as dist
 
@@ -23,6 +26,8 @@ def apply(edits: Edits) -> None:
 
 
 def probe() -> None:
+    # On the host name's address, gloo can bring up the firewall's prompt or wait for DNS.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:

@@ -10,8 +10,12 @@ from mpsshim.ops import workarounds
 from mpsshim.patches.kernel_bugs import (
     attention,
     axes,
+    convolutions,
     copies,
+    draws,
+    inner_calls,
     linear,
+    long_products,
     mixed_devices,
     norms,
     products,
@@ -19,18 +23,24 @@ from mpsshim.patches.kernel_bugs import (
     threads,
     torchscript,
     values,
+    variances,
 )
 from mpsshim.patching.edits import Edits
-from mpsshim.pytorch import internals
+from mpsshim.pytorch import internals, quirks
 
-_JOBS = (mixed_devices, strides, norms, linear, attention, products, axes, values, copies)
+_JOBS = (
+    *(mixed_devices, strides, convolutions, norms, variances, linear, attention),
+    *(products, long_products, axes, values, draws, copies),
+)
 ROWS = tuple(row for job in _JOBS for row in job.ROWS)
 
 
 def apply(edits: Edits) -> None:
     applied = workarounds.install(edits, ROWS)
-    internals.optional(edits, "TorchScript", lambda inner: torchscript.install(inner, applied))
-    threads.install(edits)
+    edits.optional("inner calls", lambda inner: inner_calls.install(inner, applied))
+    internals.optional(edits, "TorchScript", torchscript.install)
+    if edits.forced or quirks.threads_can_crash():
+        threads.install(edits)
 
 
 def probe() -> None:

@@ -111,5 +111,6 @@ ROWS = (
         "replication_pad3d replication_pad3d_backward",
         when=_pads_a_video,
         remedy=_pad_at_rank_4,
+        torch="<2.15",
     ),
 )

@@ -28,7 +28,7 @@ _TO_OFFSET = Workaround(
     f"{GITHUB}/issues/189563",
     functions="Tensor.copy_ Tensor.__setitem__",
     hook=lambda edits: adjust_downloads(edits, _download_first),
-    torch="<2.15",
+    torch="<2.14",
 )
 _STRIDED = dataclasses.replace(
     _TO_OFFSET,

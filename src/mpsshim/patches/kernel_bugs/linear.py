@@ -1,5 +1,6 @@
 """Faults of `linear` and its backward. The call is too common for a kernel, so it is wrapped."""
 
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -8,20 +9,70 @@ import torch
 from torch import Tensor
 
 from mpsshim.ops.workarounds import Call, Workaround
-from mpsshim.patches.kernel_bugs import batches, remedies
+from mpsshim.patches.kernel_bugs import batches, long_products, remedies
+from mpsshim.patches.kernel_bugs.long_products import LONG
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
 from mpsshim.patching import pause
+from mpsshim.pytorch import quirks
 
 _LINEAR = "nn.functional.linear"
 _INT32_MAX = 2**31 - 1
+_MOST_BATCHES = 65536
 _EXPANDED_GRADIENT = "linear with one output loses an expanded gradient"
 
 
 def _may_hit_linear_fault(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    shape, product = weight.shape, prod(input.stride())
-    if type(product) is int and product > _INT32_MAX:  # the compiler's sizes are symbolic
+    """One test for most of the rows. It must not compare the compiler's sizes, which are symbolic."""
+    product, count = prod(input.stride()), input.numel()
+    try:
+        columns, inner = weight.shape
+    except ValueError:
         return True
-    return len(shape) != 2 or shape[0] == 1 or shape[1] == 0
+    return (
+        not (1 < columns < LONG and 0 < inner < LONG and weight.is_contiguous())
+        or (type(product) is int and product > _INT32_MAX)
+        or (type(count) is int and count >= inner * LONG)
+    )
+
+
+def _meets_long_sum(is_faulty: Callable[[int], bool], call: Call) -> bool:
+    x, weight = call.named["input"], call.named["weight"]
+    if x.dim() < 2 or weight.dim() != 2 or x.size(-1) != weight.size(1):
+        return False
+    sizes = (x.shape[:-1].numel(), x.size(-1), weight.size(0))
+    return long_products.meets_fault(x, weight, sizes, is_faulty)
+
+
+def _in_parts(call: Call) -> Any:
+    x, weight = call.named["input"], call.named["weight"]
+    product = long_products.multiply(x.flatten(0, -2), weight.t()).unflatten(0, x.shape[:-1])
+    return _plus_bias(product, call)
+
+
+def _has_many_batches(call: Call) -> bool:
+    x = call.named["input"]
+    is_biased_batch = call.named["bias"] is not None and x.dim() > 2
+    return is_biased_batch and batches.exceeds([x.size(-3)], _MOST_BATCHES)
+
+
+def _has_one_row(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    rows = 1 if input.dim() < 2 else input.size(-2)
+    return bias is not None and type(rows) is int and rows == 1
+
+
+def _adding_bias_apart(call: Call) -> Tensor:
+    return _plus_bias(remedies.again(call, bias=None), call)
+
+
+def _plus_bias(product: Tensor, call: Call) -> Tensor:
+    bias = call.named["bias"]
+    return product if bias is None else product + bias.to(product.dtype)
+
+
+def _has_strided_bfloat16_weight(call: Call) -> bool:
+    weight = call.named["weight"]
+    dtype = torch.get_autocast_dtype("mps") if quirks.is_autocasting() else weight.dtype
+    return dtype is torch.bfloat16 and not weight.is_contiguous()
 
 
 def _has_overflowing_strides(call: Call) -> bool:
@@ -42,9 +93,7 @@ def _is_strided(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bo
 
 
 def _as_matmul(call: Call) -> Tensor:
-    product: Tensor = call.named["input"].matmul(call.named["weight"].t())
-    bias = call.named["bias"]
-    return product if bias is None else product + bias.to(product.dtype)
+    return _plus_bias(call.named["input"].matmul(call.named["weight"].t()), call)
 
 
 def _with_contiguous_gradient(call: Call) -> Tensor:
@@ -88,7 +137,7 @@ ROWS = (
         f"{GITHUB}/issues/190050",
         when=lambda call: call.named["weight"].shape[1:] == (0,),
         remedy=_as_matmul,
-        torch=">=2.8,<2.15",
+        torch=">=2.8,<2.14",
         macos_from=(15, 0),
     ),
     _prechecked(
@@ -97,6 +146,46 @@ ROWS = (
         f"{GITHUB}/issues/113586",
         when=_has_overflowing_strides,
         remedy=_with_standard_strides,
+    ),
+    _prechecked(
+        "linear_bfloat16",
+        "linear aborts for a transposed bfloat16 weight",
+        f"{GITHUB}/issues/197796",
+        when=_has_strided_bfloat16_weight,
+        remedy=partial(remedies.on_contiguous, ("weight",)),
+        torch="==2.13.*",
+        macos_from=(27, 0),
+    ),
+    _prechecked(
+        "linear_many_batches",
+        "linear with a bias corrupts rows in a batch of over 65536",
+        f"{GITHUB}/issues/189495",
+        when=_has_many_batches,
+        remedy=_adding_bias_apart,
+        torch=">=2.12,<2.14",
+        macos_from=(15, 0),
+    ),
+    Workaround(
+        "linear_one_row",
+        "linear drops its bias for inputs of one row",
+        f"{GITHUB}/issues/188438",
+        functions=_LINEAR,
+        precheck=_has_one_row,
+        remedy=_adding_bias_apart,
+        torch="<2.14",
+        macos_from=(26, 0),
+        macos_below=(27, 0),
+    ),
+    *(
+        _prechecked(
+            row.name,
+            row.fault,
+            row.link,
+            when=partial(_meets_long_sum, is_faulty),
+            remedy=_in_parts,
+            torch=row.torch,
+        )
+        for row, is_faulty in long_products.OF_MATRICES.items()
     ),
     Workaround(
         "linear_strides",

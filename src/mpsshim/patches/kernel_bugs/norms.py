@@ -1,8 +1,9 @@
-"""Batch norm on strided input, and norms and losses whose weights have another dtype."""
+"""Batch norm on strided input, and norms and losses whose operands have two dtypes."""
 
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mpsshim.ops.workarounds import Call, Workaround
@@ -10,10 +11,9 @@ from mpsshim.patches.kernel_bugs import remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
 from mpsshim.pytorch import private_calls, quirks
 
-_BATCH_NORM = (
-    "native_batch_norm _native_batch_norm_legit _batch_norm_with_update "
-    "native_batch_norm_backward batch_norm_backward"
-)
+LOST_VARIANCE = 1e-6  # see variances.py, whose row shares the precheck
+_FORWARD = "native_batch_norm _native_batch_norm_legit _batch_norm_with_update"
+_BACKWARD = "native_batch_norm_backward batch_norm_backward"
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -39,18 +39,50 @@ def _on_float32_batches(call: Call) -> Any:
     return call.deliver(remedies.with_first(results, lambda t: t.to(dtype)))
 
 
-def _layer_norm_mixes_dtypes(
+def _is_permuted_volume(call: Call) -> bool:
+    x = call.named["input"]
+    if x.dim() < 5 or x.is_contiguous():
+        return False
+    return not x.is_contiguous(memory_format=torch.channels_last_3d)
+
+
+def may_hit_layer_norm_fault(
     input: Tensor,
     normalized_shape: Any,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
+    eps: float = 1e-5,
     *rest: Any,
     **named: Any,
 ) -> bool:
     dtype = input.dtype
-    return (weight is not None and weight.dtype is not dtype) or (
-        bias is not None and bias.dtype is not dtype
+    return (
+        eps <= LOST_VARIANCE
+        or (weight is not None and weight.dtype is not dtype)
+        or (bias is not None and bias.dtype is not dtype)
     )
+
+
+def _layer_norm_mixes_dtypes(call: Call) -> bool:
+    dtypes = {t.dtype for t in call.named.values() if isinstance(t, Tensor)}
+    return len(dtypes) > 1 and _stays_in_half(call)
+
+
+def _target_has_another_dtype(input: Tensor, target: Tensor, *rest: Any, **named: Any) -> bool:
+    return input.dtype is not target.dtype
+
+
+def _is_not_autocast(call: Call) -> bool:
+    """Autocast widens both operands of a loss by itself, unless one is an integer."""
+    are_floats = all(call.named[name].is_floating_point() for name in ("self", "target"))
+    return not (are_floats and quirks.is_autocasting())
+
+
+def _promoted(call: Call) -> Tensor:
+    x, target = call.named["self"], call.named["target"]
+    dtype = torch.result_type(x, target)
+    loss: Tensor = remedies.again(call, self=x.to(dtype), target=target.to(dtype))
+    return loss.to(x.dtype) if call.name == "aten::huber_loss" else loss  # as on the CPU
 
 
 def _loss_mixes_dtypes(
@@ -74,11 +106,20 @@ def _in_float32(call: Call) -> Any:
 _widened = partial(Workaround, when=_stays_in_half, remedy=_in_float32)
 ROWS = (
     Workaround(
-        "batch_norm_strides batch_norm_3d_strides",
-        "batch norm is wrong, or aborts, for channels-last or permuted input",
+        "batch_norm_strides",
+        "batch norm's backward is wrong, or refuses, for channels-last or permuted input",
         f"{GITHUB}/issues/175189",
-        ops=_BATCH_NORM,
+        ops=_BACKWARD,
         when=lambda call: not all(t.is_contiguous() for t in _batches(call).values()),
+        remedy=_on_contiguous_batches,
+        torch="<2.14",
+    ),
+    Workaround(
+        "batch_norm_3d_strides",
+        "batch norm aborts for permuted input of rank 5",
+        f"{GITHUB}/issues/190645",
+        ops=_FORWARD,
+        when=_is_permuted_volume,
         remedy=_on_contiguous_batches,
         torch="<2.15",
     ),
@@ -86,17 +127,18 @@ ROWS = (
         "batch_norm_dtypes",
         "batch norm aborts for half input and float32 statistics",
         f"{GITHUB}/issues/154887",
-        ops=_BATCH_NORM,
+        ops=f"{_FORWARD} {_BACKWARD}",
         when=_has_wider_parameters,
         remedy=_on_float32_batches,
-        torch="<2.12",
+        torch="<2.15",
     ),
     _widened(
         "layer_norm_dtypes",
         "layer norm is wrong, or aborts, for half input and a float32 weight",
         f"{GITHUB}/issues/190054",
         functions="layer_norm native_layer_norm",
-        precheck=_layer_norm_mixes_dtypes,
+        precheck=may_hit_layer_norm_fault,
+        when=_layer_norm_mixes_dtypes,
         torch="<2.14",
     ),
     _widened(
@@ -106,5 +148,15 @@ ROWS = (
         functions=private_calls.NLL_LOSSES,
         precheck=_loss_mixes_dtypes,
         torch="<2.7",
+    ),
+    Workaround(
+        "loss_dtypes",
+        "a regression loss aborts for a target of another dtype",
+        f"{GITHUB}/issues/198738",
+        functions=private_calls.REGRESSION_LOSSES,
+        precheck=_target_has_another_dtype,
+        when=_is_not_autocast,
+        remedy=_promoted,
+        torch="<2.15",
     ),
 )

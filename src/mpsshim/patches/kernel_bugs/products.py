@@ -1,4 +1,4 @@
-"""Matrix products of two dtypes or of over 2^32 elements, and solves that broadcast."""
+"""Products of two dtypes, of over 2^32 elements or with an ignored term, and solves that broadcast."""
 
 from functools import partial
 from typing import Any, NoReturn
@@ -63,6 +63,12 @@ def _in_parts(call: Call) -> Any:
     return call.deliver(multiply(*_factors(call)))
 
 
+def _adding_zeros(call: Call) -> Any:
+    ignored = call.named["self"]
+    zeros = ignored.zero_() if call.name.endswith("_") else torch.zeros_like(ignored)
+    return remedies.again(call, self=zeros, beta=1)
+
+
 def _full_right_side(call: Call) -> Tensor:
     """`B` of `linalg.solve`, expanded over the batches of `A`."""
     a, b = call.named["A"], call.named["B"]
@@ -86,7 +92,22 @@ def _broadcasts_right_side(call: Call) -> bool:
 _two_dtypes = partial(
     Workaround, precheck=_may_hit_product_fault, when=_mixes_floats, remedy=_refuse
 )
+_zero_beta = partial(Workaround, ops="baddbmm baddbmm_ addbmm addbmm_", remedy=_adding_zeros)
 ROWS = (
+    _zero_beta(
+        "baddbmm_zero_beta",
+        "baddbmm with beta=0 passes on the NaNs of the input that it should ignore",
+        f"{GITHUB}/issues/187521",
+        when=lambda call: call.named["beta"] == 0,
+        torch="<2.14",
+    ),
+    _zero_beta(
+        "complex_zero_beta",
+        "complex baddbmm with beta=0 passes on the NaNs of the input that it should ignore",
+        f"{GITHUB}/pull/195036",
+        when=lambda call: call.named["beta"] == 0 and call.named["self"].is_complex(),
+        torch="==2.14.*",
+    ),
     _two_dtypes(
         "mm_dtypes",
         "mm aborts for two dtypes, which the CPU refuses",

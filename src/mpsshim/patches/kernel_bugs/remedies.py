@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpsshim.ops.workarounds import Call
-from mpsshim.pytorch import kernels, operands
+from mpsshim.pytorch import internals, kernels, operands
 from mpsshim.pytorch.internals import OpOverload
 from mpsshim.recording import events
 
@@ -19,6 +19,11 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def record(name: str, fault: str) -> None:
     events.record("kernel_bugs", "workaround", f"{name} worked around ({fault})")
+
+
+def needs_gradient(t: Tensor) -> bool:
+    """Whether backward may compute one. Under `torch.func` a tensor need not say so."""
+    return torch.is_grad_enabled() and (t.requires_grad or internals.is_transforming())
 
 
 def again(call: Call, **changes: Any) -> Any:

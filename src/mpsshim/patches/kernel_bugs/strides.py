@@ -5,7 +5,6 @@ from typing import Any
 
 from mpsshim.ops import contiguous
 from mpsshim.ops.workarounds import Call, Workaround
-from mpsshim.patches.kernel_bugs import remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.mapping import call_on_copies
@@ -23,12 +22,6 @@ def _on_fresh_operands(call: Call) -> Any:
 def _has_strided_target(call: Call) -> bool:
     targets = operands.targets(call.function, call.args, call.kwargs)
     return not all(map(contiguous.is_plain, targets))
-
-
-def _convolve_with_contiguous_weight(call: Call) -> Any:
-    weight = call.named["weight"]
-    results = remedies.again(call, weight=weight.contiguous())
-    return remedies.with_first(results, remedies.formatted_like(call.named["input"], weight))
 
 
 _needs_plain = partial(Workaround, when=_has_strided_operand, remedy=_on_fresh_operands)
@@ -89,16 +82,6 @@ ROWS = (
         ops="argmax argmin",
         when=lambda call: call.named["dim"] is None and not call.named["self"].is_contiguous(),
         torch=">=2.5,<2.13",
-        macos_from=(15, 0),
-    ),
-    Workaround(
-        "convolution_weight_strides",
-        "convolution is wrong for a non-contiguous weight",
-        f"{GITHUB}/issues/192212",
-        ops="convolution _convolution convolution_backward",
-        when=lambda call: not call.named["weight"].is_contiguous(),
-        remedy=_convolve_with_contiguous_weight,
-        torch=">=2.5,<2.15",
         macos_from=(15, 0),
     ),
     _needs_plain(

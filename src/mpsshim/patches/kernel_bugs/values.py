@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
-from mpsshim.ops import pooling
+from mpsshim.ops import lstm, pooling
 from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs.remedies import GITHUB
+
+_GRID = 65536
 
 
 def _can_be_infinite(call: Call) -> bool:
@@ -21,6 +23,19 @@ def _select_triangle(call: Call) -> Any:
     is_lower = call.name.startswith("aten::tril")
     kept = offsets <= diagonal if is_lower else offsets >= diagonal
     return call.deliver(torch.where(kept, x, x.new_zeros(())).contiguous())
+
+
+def _is_long_and_ragged(call: Call) -> bool:
+    length = call.named["self"].size(-1)
+    return bool(length > _GRID and length % _GRID)
+
+
+def _add_up_reflections(call: Call) -> Any:
+    x, gradient, (left, _) = (call.named[name] for name in ("self", "grad_output", "padding"))
+    last = x.size(-1) - 1
+    places = torch.arange(-left, gradient.size(-1) - left, device=x.device)
+    sources = last - (last - places.abs()).abs()
+    return call.deliver(gradient.new_zeros(x.shape).index_add_(-1, sources, gradient))
 
 
 ROWS = (
@@ -47,5 +62,32 @@ ROWS = (
         f"{GITHUB}/blob/v2.13.0/torch/testing/_internal/common_mps.py",
         ops=" ".join(f"replication_pad{n}d replication_pad{n}d_backward" for n in (1, 2, 3)),
         when=lambda call: any(side < 0 for side in call.named["padding"]),
+        torch="<2.15",
+    ),
+    Workaround(
+        "long_reflection",
+        "the gradient of 1-D reflect padding is wrong past a length of 65536",
+        f"{GITHUB}/issues/196949",
+        ops="reflection_pad1d_backward",
+        when=_is_long_and_ragged,
+        remedy=_add_up_reflections,
+        torch="<2.15",
+    ),
+    Workaround(
+        "lstm_dropout",
+        "an LSTM's backward ignores the dropout between its layers",
+        f"{GITHUB}/issues/190056",
+        ops="lstm.input",
+        when=lstm.drops_out,
+        remedy=lstm.as_packed,
+        above_autograd=True,
+        torch="<2.14",
+    ),
+    Workaround(
+        "svd",
+        "the SVD raises from 8192 elements, or gives a wrong U",
+        f"{GITHUB}/issues/195937",
+        ops="_linalg_svd linalg_lstsq",
+        torch="==2.14.*",
     ),
 )

@@ -20,5 +20,5 @@ def probe() -> None:
     x = torch.arange(25.0).reshape(1, 1, 5, 5)
     pooled = F.adaptive_avg_pool2d(x.to("mps"), 2)
     torch.testing.assert_close(pooled.cpu(), F.adaptive_avg_pool2d(x, 2))
-    small = torch.tensor([0.5, 2.0]).to(torch.float8_e4m3fn)
+    small = torch.tensor([0.5, 2.0]).to(torch.float8_e5m2)
     assert small.to("mps").float().tolist() == [0.5, 2.0]

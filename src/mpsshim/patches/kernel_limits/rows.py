@@ -7,12 +7,9 @@ import dataclasses
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from mpsshim.ops import decompositions, pooling
-from mpsshim.ops.workarounds import Call, Workaround
-from mpsshim.patches.kernel_limits import complex_ops, convolutions, lstm
+from mpsshim.ops import decompositions, lstm, pooling
+from mpsshim.ops.workarounds import Call, Workaround, functions_named
+from mpsshim.patches.kernel_limits import complex_ops, convolutions
 from mpsshim.patches.kernel_limits.convolutions import MAX_OUTPUT_SIDE, Convolution
 from mpsshim.pytorch import internals
 
@@ -52,20 +49,7 @@ def _decomposed(call: Call) -> Any:
     return decomposition(*call.args)
 
 
-def _functions(*names: str) -> str:
-    """Each as a function, a method and an in-place method, where torch has that form."""
-    forms = ((torch, "{}"), (Tensor, "{}"), (Tensor, "{}_"))
-    return " ".join(
-        ("Tensor." if owner is Tensor else "") + form.format(name)
-        for name in names
-        for owner, form in forms
-        if hasattr(owner, form.format(name))
-    )
-
-
-_rewritten = partial(
-    Workaround, ops="convolution _convolution convolution_backward", remedy=_convolve
-)
+_rewritten = partial(Workaround, ops="_convolution convolution_backward", remedy=_convolve)
 _LARGE_OUTPUT = _rewritten(
     "large_convolution",
     "convolution output over 65536",
@@ -84,6 +68,13 @@ _GRID_SAMPLE = Workaround(
 _when_complex = partial(Workaround, when=complex_ops.is_complex)
 _retried = partial(Workaround, retried=True)
 _INT64_DOT = _retried("int64_dot", "int64 dot", _RECORD.format("v2.8.0"), ops="dot")
+_INTEGER_CONVOLUTION = _retried(
+    "integer_convolution",
+    "integer convolution",
+    _SOURCE.format("v2.13.0", "Convolution"),
+    ops="_convolution convolution_backward",
+)
+_CONVOLUTIONS = "convolution " + " ".join(f"conv{n}d conv_transpose{n}d" for n in (1, 2, 3))
 ROWS = (
     Workaround(
         "adaptive_avg_pool",
@@ -132,7 +123,7 @@ ROWS = (
         "complex Cholesky",
         f"{_PULLS}/191836",
         ops="linalg_cholesky_ex",
-        functions=_functions("cholesky"),
+        functions=functions_named("cholesky"),
         torch="<2.14",
     ),
     _when_complex(
@@ -146,7 +137,7 @@ ROWS = (
         "complex_variance",
         "complex variance",
         f"{_PULLS}/195344",
-        functions=_functions("var", "std", "var_mean", "std_mean"),
+        functions=functions_named("var", "std", "var_mean", "std_mean"),
         remedy=complex_ops.spread,
         torch="<2.15",
     ),
@@ -154,7 +145,7 @@ ROWS = (
         "complex_power",
         "complex power",
         f"{_ISSUES}/146338",
-        functions=_functions("pow") + " Tensor.__pow__ Tensor.__rpow__ Tensor.__ipow__",
+        functions=functions_named("pow") + " Tensor.__pow__ Tensor.__rpow__ Tensor.__ipow__",
         torch="<2.15",
     ),
     _when_complex(
@@ -182,11 +173,15 @@ ROWS = (
         "_linalg_solve_ex _linalg_det _linalg_slogdet linalg_solve_triangular triangular_solve "
         "linalg_qr linalg_householder_product",
     ),
+    dataclasses.replace(_INTEGER_CONVOLUTION, torch="<2.15"),
+    # Nothing else needs a kernel on convolutions there, and a wrapper costs less.
+    dataclasses.replace(_INTEGER_CONVOLUTION, torch=">=2.15", ops="", functions=_CONVOLUTIONS),
     _retried(
-        "integer_convolution",
-        "integer convolution",
-        _SOURCE.format("v2.13.0", "Convolution"),
-        ops="convolution convolution_backward",
+        "complex_scatter",
+        "complex scatter and gather",
+        f"{_PULLS}/177794",
+        ops="gather scatter scatter_ scatter_add scatter_add_",
+        torch="<2.12",
     ),
     _retried(
         "integer_addr int64_index_reduce integer_scatter old_macos_scatter scatter_mean "
@@ -202,6 +197,7 @@ ROWS = (
         "a layout that the kernel cannot view",
         f"{_ISSUES}/160740",
         ops="argmax argmin native_batch_norm_backward",
+        torch="<2.14",
     ),
     dataclasses.replace(_INT64_DOT, torch="<2.8"),
     dataclasses.replace(_INT64_DOT, torch="==2.8.*", macos_below=(14, 0)),
@@ -209,13 +205,13 @@ ROWS = (
         "integer_linear integer_matmul complex_factor",
         "integer or complex linear and addmm",
         _RECORD.format("v2.13.0"),
-        functions="nn.functional.linear " + _functions("addmm"),
+        functions="nn.functional.linear " + functions_named("addmm"),
     ),
     _retried(
         "integer_matmul",
         "integer matrix product",
         _SOURCE.format("v2.6.0", "LinearAlgebra"),
-        functions=_functions("matmul", "mm", "bmm", "mv", "addmv")
+        functions=functions_named("matmul", "mm", "bmm", "mv", "addmv")
         + " Tensor.__matmul__ einsum tensordot",
         torch="<2.7",
     ),
@@ -223,14 +219,14 @@ ROWS = (
         "integer_addbmm",
         "integer addbmm and baddbmm",
         _RECORD.format("v2.10.0"),
-        functions=_functions("addbmm", "baddbmm"),
+        functions=functions_named("addbmm", "baddbmm"),
         torch="<2.11",
     ),
     _retried(
         "int64_index_add",
         "int64 index_add",
         _RECORD.format("v2.8.0"),
-        functions=_functions("index_add"),
+        functions=functions_named("index_add"),
         torch="<2.9",
     ),
     _retried(
@@ -244,14 +240,14 @@ ROWS = (
         "int64_unary",
         "int64 input",
         _SOURCE.format("v2.6.0", "UnaryOps"),
-        functions=_functions("sigmoid", "log1p", "atan2"),
+        functions=functions_named("sigmoid", "log1p", "atan2"),
         torch="<2.8",
     ),
     _retried(
         "int64_scan complex_scan",
         "cumulative sum or product of complex numbers, or of int64 before macOS 13.3",
         _SOURCE.format("v2.8.0", "UnaryOps"),
-        functions=_functions("cumsum", "cumprod"),
+        functions=functions_named("cumsum", "cumprod"),
         torch="<2.12",
     ),
 )

@@ -1,4 +1,4 @@
-"""Widen float8 and, on a macOS that lacks it, bfloat16, on their way to the device."""
+"""Widen the float8 dtypes that MPS lacks and, on an old macOS, bfloat16, on their way to the device."""
 
 import torch
 
@@ -11,7 +11,10 @@ from mpsshim.pytorch import internals, quirks
 def install(edits: Edits) -> None:
     internals.optional(edits, "conversions")
     if internals.has("conversions"):
-        policy.claim(edits, (v for k, v in vars(torch).items() if k.startswith("float8_")))
+        float8 = {name for name in vars(torch) if name.startswith("float8_")}
+        policy.claim(
+            edits, (getattr(torch, name) for name in float8 - quirks.float8_on_mps().keys())
+        )
         if not quirks.mps_has_bfloat16():
             policy.claim(edits, [torch.bfloat16])
         wrap_entry_points(edits)

@@ -6,6 +6,7 @@ Reported in https://github.com/pytorch/pytorch/issues/79019 and in most librarie
 
 import torch
 
+from mpsshim.base import versions
 from mpsshim.dtypes import policy
 from mpsshim.dtypes.entry.install import wrap_entry_points
 from mpsshim.dtypes.request import DOUBLES
@@ -20,6 +21,8 @@ def apply(edits: Edits) -> None:
     internals.optional(edits, "backward passes", backward.install)
     internals.optional(edits, "TorchScript", torchscript.install)
     promotion.cover_scalars(edits)
+    if edits.forced or versions.torch_is(">=2.13"):
+        promotion.cover_comparisons(edits)
     edits.optional("the default dtype", promotion.cover_default_dtype)
     functions.install(first_use.deferred(edits))
 

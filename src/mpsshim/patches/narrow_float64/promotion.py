@@ -18,6 +18,7 @@ from mpsshim.dtypes import modes, policy, scalars
 from mpsshim.dtypes.entry import operators, values
 from mpsshim.dtypes.entry.values import LARGEST, SMALLEST
 from mpsshim.dtypes.request import DOUBLES
+from mpsshim.ops import cpu_fallback, refusals
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.facts import EXACT_WAS_SELECTED, FLOAT64_WAS_DEFAULT, MPS_IS_USED, NARROWED
 from mpsshim.patching.proxies import Function
@@ -37,6 +38,10 @@ OF_SEVERAL_TENSORS = frozenset(
     """.split()  # noqa: SIM905
 )
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "mod", "pow")  # `//` calls `floor_divide`
+_COMPARISONS = (
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+    *("less", "less_equal", "greater", "greater_equal", "not_equal"),
+)
 _SCALING = {"mul", "multiply", "div", "divide", "truediv", "true_divide"}
 # Their backward formulas multiply by the operand. `mul_` and `lerp_` are left bare for optimizers.
 _SCALING_IN_PLACE = ("__imul__", "__itruediv__", "__ipow__", "div_", "pow_")
@@ -56,6 +61,12 @@ def cover_scalars(edits: Edits) -> None:
     for name in _SCALING_IN_PLACE:
         later.wrap(Tensor, name, _scale_in_place)
     edits.when(NARROWED, functools.partial(values.install, covered=places))
+
+
+def cover_comparisons(edits: Edits) -> None:
+    operators = ((Tensor, f"__{name}__") for name in _COMPARISONS[:6])
+    names = frozenset(name + suffix for name in _COMPARISONS for suffix in ("", "_"))
+    _wrap(first_use.deferred(edits), (*schemas.named(names), *operators), _compare)
 
 
 def cover_default_dtype(edits: Edits) -> None:
@@ -123,6 +134,17 @@ def _divide(divide: Function, t: Tensor, /, other: Any, rounding_mode: str | Non
     if type(other) is float and SMALLEST <= other <= LARGEST and not FLOAT64_WAS_DEFAULT.holds:
         return divide(t, other)
     return _arithmetic(divide, t, other)
+
+
+def _compare(compare: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Make `loss < best` on the CPU if MPS refuses it. Narrowed, a near tie would go the wrong way."""
+    try:
+        return compare(*args, **kwargs)
+    except RuntimeError as error:
+        has_scalar = any(t.is_cpu and t.dtype in DOUBLES for t in operands.tensors((args, kwargs)))
+        if not (has_scalar and policy.is_refusal(error) and refusals.is_on_mps(args, kwargs)):
+            raise
+    return cpu_fallback.on_cpu(compare, args, kwargs, _PATCH, "it compares in float64")
 
 
 def _multiply_reflected(multiply: Function, t: Tensor, /, other: Any) -> Any:

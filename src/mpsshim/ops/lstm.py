@@ -1,4 +1,4 @@
-"""`nn.LSTM(proj_size=...)`, which the fused MPS kernel refuses, runs as torch's generic cells.
+"""Run an LSTM as torch's generic cells, in place of the fused MPS kernel.
 
 torch uses those for a packed sequence on any device, so a padded batch is passed as a packed one.
 """
@@ -10,9 +10,20 @@ from mpsshim.ops.workarounds import Call
 
 
 def has_projections(call: Call) -> bool:
+    hidden = call.named["hx"]
+    return _is_batched(call) and bool(hidden[0].size(2) != hidden[1].size(2))
+
+
+def drops_out(call: Call) -> bool:
+    named = call.named
+    return bool(named["train"] and named["dropout"] and named["num_layers"] > 1) and _is_batched(
+        call
+    )
+
+
+def _is_batched(call: Call) -> bool:
     x, hidden = call.args[:2]
-    is_batched = len(hidden) == 2 and all(t.dim() == 3 for t in (x, *hidden))
-    return is_batched and bool(hidden[0].size(2) != hidden[1].size(2))
+    return len(hidden) == 2 and all(t.dim() == 3 for t in (x, *hidden))
 
 
 def as_packed(call: Call) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,163 @@
+"""Matrix products that add up 32,767 terms or more, into which M1 and M2 chips add stray memory.
+
+A product of (rows, inner) by (inner, columns) sums over `inner`, and its two gradients over the other
+sizes. So each long size is split before autograd sees it, and backward then needs no remedy.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpsshim.ops.workarounds import Call, Workaround, functions_named
+from mpsshim.patches.kernel_bugs import inner_calls
+from mpsshim.patches.kernel_bugs.remedies import GITHUB, needs_gradient
+from mpsshim.pytorch import operands, quirks
+
+LONG = 32767
+_TILED = 16  # a thinner product takes another kernel
+_FEWEST_ELEMENTS = LONG * _TILED  # in one of the factors
+
+
+def _is_long(size: int) -> bool:
+    """The compiler's symbolic sizes are not."""
+    return type(size) is int and size >= LONG
+
+
+def _is_barely_long(size: int) -> bool:
+    """From torch 2.14, a 2-D product takes a sound kernel, but only from a larger size on."""
+    return type(size) is int and size == LONG
+
+
+def meets_fault(
+    a: Tensor, b: Tensor, sizes: tuple[int, int, int], is_faulty: Callable[[int], bool]
+) -> bool:
+    """Whether a product with these rows, inner size and columns has a sum of a faulty length."""
+    rows, inner, columns = sizes
+    sums = (inner, rows if needs_gradient(b) else 0, columns if needs_gradient(a) else 0)
+    return (
+        any(map(is_faulty, sums))
+        and all(type(size) is not int or size >= _TILED for size in sizes)
+        and a.is_floating_point()
+        and (a.dtype is b.dtype or quirks.is_autocasting())  # or else torch says what is wrong
+        and quirks.may_be_m1_or_m2()
+    )
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, from products that have no long sum, in backward either."""
+    (rows, inner), columns = a.shape[-2:], b.size(-1)
+    if _is_long(inner):
+        products = map(multiply, _parts(a, -1), _parts(b, -2))
+        first = next(products)
+        return sum(products, first.float()).to(first.dtype)
+    if _is_long(rows) and needs_gradient(b):
+        return torch.cat([multiply(part, b) for part in _parts(a, -2)], -2)
+    if _is_long(columns) and needs_gradient(a):
+        return torch.cat([multiply(a, part) for part in _parts(b, -1)], -1)
+    return a.mm(b) if a.dim() == 2 else a.bmm(b)
+
+
+def _parts(t: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return t.chunk(math.ceil(t.size(dim) / (LONG - 1)), dim)
+
+
+def _has_long_axis(*args: Any, **kwargs: Any) -> bool:
+    for t in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(t, Tensor) and any(map(_is_long, t.shape)):
+            return True
+    return False
+
+
+def _has_long_matrix(input: Tensor, other: Tensor, *, out: Any = None) -> bool:
+    """Whether `matmul` may have a long size, once it has folded a batch into the rows."""
+    m, n = input.numel(), other.numel()
+    if not (type(m) is int and m >= _FEWEST_ELEMENTS) and not (
+        type(n) is int and n >= _FEWEST_ELEMENTS
+    ):
+        return False
+    inner = input.size(-1)
+    return type(m + n) is not int or inner >= LONG or max(m, n) >= inner * LONG
+
+
+def _has_large_operand(*args: Any, **kwargs: Any) -> bool:
+    """Of more than two operands, small ones can make a large factor between them."""
+    sizes = [t.numel() for t in operands.tensors((args, kwargs))]
+    least = _FEWEST_ELEMENTS if len(sizes) <= 2 else LONG
+    return any(type(size) is int and size >= least for size in sizes)
+
+
+def _factors(call: Call) -> tuple[Any, Any]:
+    named = {"self": call.named.get("input"), **call.named}
+    first = named.get("batch1", named.get("mat1", named["self"]))
+    return first, named.get("batch2", named.get("mat2"))
+
+
+def _meets(rank: int, is_faulty: Callable[[int], bool], call: Call) -> bool:
+    a, b = _factors(call)
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.dim() == b.dim() == rank):
+        return False  # a deprecated signature, or a mistake
+    do_fit = (a.shape[:-2], a.size(-1)) == (b.shape[:-2], b.size(-2))
+    return do_fit and meets_fault(a, b, (a.size(-2), a.size(-1), b.size(-1)), is_faulty)
+
+
+def _in_parts(call: Call) -> Any:
+    result, named = multiply(*_factors(call)), call.named
+    if call.name == "aten::addbmm":
+        result = result.sum(0)
+    if named.get("alpha", 1) != 1:
+        result = result * named["alpha"]
+    if named.get("beta", 0) != 0:
+        addend = named.get("self", named.get("input")).to(result.dtype).expand_as(result)
+        result = result.add(addend, alpha=named["beta"])
+    return call.deliver(result)
+
+
+OF_BATCHES = Workaround(
+    "long_batched_product",
+    "on M1 and M2, a product of 32767 terms or more is wrong",
+    f"{GITHUB}/issues/195163",
+    functions=functions_named("bmm", "baddbmm", "addbmm"),
+    precheck=_has_long_axis,
+    when=partial(_meets, 3, _is_long),
+    remedy=_in_parts,
+    torch=">=2.7",
+)
+_of_matrices = partial(
+    dataclasses.replace, OF_BATCHES, name="long_product", functions=functions_named("mm", "addmm")
+)
+_of_composite = partial(
+    dataclasses.replace,
+    OF_BATCHES,
+    name="long_product long_batched_product",
+    when=lambda call: quirks.may_be_m1_or_m2(),
+    remedy=inner_calls.cover,
+    records_itself=True,
+)
+# `linear` has the same two rows, so each comes with its test of a size.
+OF_MATRICES = {
+    _of_matrices(
+        link=f"{GITHUB}/issues/193487", when=partial(_meets, 2, _is_long), torch=">=2.7,<2.14"
+    ): _is_long,
+    _of_matrices(
+        fault="on M1 and M2, a product of exactly 32767 terms is wrong",
+        when=partial(_meets, 2, _is_barely_long),
+        torch=">=2.14",
+    ): _is_barely_long,
+}
+ROWS = (
+    *OF_MATRICES,
+    OF_BATCHES,
+    _of_composite(
+        functions="matmul linalg.matmul Tensor.matmul Tensor.__matmul__", precheck=_has_long_matrix
+    ),
+    _of_composite(
+        functions="einsum tensordot linalg.multi_dot "
+        + functions_named("inner", "cov", "corrcoef"),
+        precheck=_has_large_operand,
+    ),
+)
