@@ -17,6 +17,7 @@ nox.options.sessions = ["tests"]
 
 # The oldest and the newest are the limits that the README claims.
 TORCH_RELEASES = ("2.4.1", "2.5.1", "2.7.1", "2.9.1", "2.13.0", "2.16.0")
+WITH_THEIR_TESTS = ("2.5.1", "2.7.1")  # conda-forge's packages of these carry PyTorch's tests
 
 MAIN = Path(".venv")
 PINNED = "constraints/pinned.txt"
@@ -42,6 +43,16 @@ def tests(session: nox.Session) -> None:
 def matrix(session: nox.Session, torch: str) -> None:
     """Run the tests that need only torch and nflows."""
     _pytest(session, _release_environment(session, torch), session.posargs)
+
+
+@nox.session
+@nox.parametrize("torch", WITH_THEIR_TESTS, ids=WITH_THEIR_TESTS)
+def pytorch_tests(session: nox.Session, torch: str) -> None:
+    """Fetch PyTorch's test_mps.py, and run it on the simulator without and with the shim."""
+    python = _release_environment(session, torch)
+    if not any(python.parents[1].glob("conda-meta/pytorch-*.json")):
+        session.error("this needs conda-forge's torch: Linux, micromamba, and PYTHON unset")
+    session.run(python, "scripts/pytorch_tests.py")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""A worker of `run.py`: four steps so small that launching their kernels is nearly all their cost.
+"""A worker of `run.py`: steps so small that launching their kernels is nearly all their cost.
 
 With a library of callgrind's client requests as its last argument, it has each step's instructions
 counted. Without, it answers requests for times, as `steps.py` does.
@@ -28,10 +28,17 @@ def transformer():
     return nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
 
 
+def convolutional():
+    """Its BatchNorm gets channels-last input, whose gradient a Mac gets wrong up to torch 2.13."""
+    layers = (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1))
+    return nn.Sequential(*layers)
+
+
 CASES = {
     "MLP on the CPU, GPU never used": (mlp, "cpu", torch.float32),  # so it must come first
     "MLP, float32 on `mps`": (mlp, "mps", torch.float32),
     "Transformer layer, float32 on `mps`": (transformer, "mps", torch.float32),
+    "CNN, channels last": (convolutional, "mps", torch.float32),
     "MLP in narrowed float64": (mlp, "mps", torch.float64),
 }
 
@@ -43,6 +50,10 @@ def prepared(name, by_hand=False):
     torch.manual_seed(0)
     model = (build() if by_hand else build().to(dtype)).to(device)
     data = torch.randn(2, 4, 8, 32, dtype=dtype)
+    if build is convolutional:
+        is_fixed = by_hand and torch.__version__ < "2.14"
+        layout = torch.contiguous_format if is_fixed else torch.channels_last
+        data = (torch.randn(4, 8, 16, 16).to(memory_format=layout), torch.randn(4, 8, 16, 16))
     casts = by_hand and dtype is torch.float64
     optimizer = torch.optim.Adam(model.parameters(), 1e-6)
 

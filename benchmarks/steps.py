@@ -9,6 +9,7 @@ import time
 import numpy as np
 import torch
 import torch.nn.functional as F
+from launch_bound import convolutional
 from torch import nn
 
 BLOCK_SECONDS = 0.015
@@ -23,12 +24,6 @@ def transformer(width=32):
     block = nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True)
     encoder = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
     return nn.Sequential(nn.Linear(32, width), encoder, nn.Linear(width, 32))
-
-
-def convolutional():
-    """Its BatchNorm gets channels-last input, whose gradient a Mac refuses or gets wrong."""
-    layers = (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1))
-    return nn.Sequential(*layers)
 
 
 def squared_error(output, targets, by_hand):
@@ -61,7 +56,7 @@ def training(
     model, data = build(), np.random.default_rng(0).normal(size=(2, *shape))
     model = (model.double() if float64 and not by_hand else model).to(device)
     x, y = torch.from_numpy(data if float64 else data.astype("float32"))
-    if build is convolutional and not by_hand:
+    if build is convolutional and not (by_hand and torch.__version__ < "2.14"):
         x = x.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), 1e-6)
 

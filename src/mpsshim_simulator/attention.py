@@ -65,7 +65,7 @@ def install(
         with as_one_kernel(True) if makes_no_scores else nullcontext():
             output: Tensor = math(q, k, v, mask, dropout_p, is_causal, **kwargs)[0]
         if mask is not None and "attention_masked_rows" in faults:
-            output = output.masked_fill(mask.isneginf().all(-1, keepdim=True), torch.nan)
+            output = output.masked_fill((mask == -torch.inf).all(-1, keepdim=True), torch.nan)
         return torch.zeros_like(output) if _GIVE_ZEROS.intersection(faults) else output
 
     def under_transform(q: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +103,10 @@ def _faults_met(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal:
         "attention_strides": is_short and q.size(-1) in _FUSED_HEAD_SIZES,
         "attention_value_size": v.size(-1) != q.size(-1),
         "attention_long_half": is_short and q.element_size() == 2 and k.size(-2) >= _MANY_KEYS,
-        "attention_causal_half": is_causal and mask is None and q.element_size() == 2,
+        "attention_causal_half": is_causal
+        and mask is None
+        and q.element_size() == 2
+        and not is_short,
         "attention_masked_rows": mask is not None and k.size(-2) > 0,
     }
     return [name for name, holds in met.items() if holds]

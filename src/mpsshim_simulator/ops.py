@@ -11,8 +11,9 @@ from .versions import EARLIEST, LATEST, Version
 
 # The kernels of `csrc/generic_kernels.h`: run the CPU's kernel on the device's memory; change only
 # a tensor's metadata; the first, with a limit on the sample size; fall back to the CPU; run code
-# that MPS shares with the CPU. A "composite" is run as "compute" is, but a Mac needs no kernel for it.
-KernelKind = Literal["compute", "metadata", "convolution", "cpu", "shared", "composite"]
+# that MPS shares with the CPU; `bincount`.
+# A "composite" is run as "compute" is, but a Mac needs no kernel for it.
+KernelKind = Literal["compute", "metadata", "convolution", "cpu", "shared", "bins", "composite"]
 
 # These have kernels written by hand, in `csrc/native_kernels.h`.
 _NATIVE = {"empty.memory_format", "empty_strided", "as_strided", "copy_"}
@@ -79,6 +80,7 @@ def kernels(torch_version: Version) -> dict[str, KernelKind]:
         **dict.fromkeys(_METADATA, "metadata"),
         **dict.fromkeys(_CONVOLUTIONS, "convolution"),
         **{op: "shared" for op, first in _SHARED.items() if torch_version >= first},
+        **({"bincount": "bins"} if torch_version <= (2, 7) else {}),
         **{op: "cpu" for op, last in _ALWAYS_ON_CPU.items() if torch_version <= last},
     }
 

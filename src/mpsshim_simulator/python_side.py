@@ -14,6 +14,7 @@ def install(torch_version: Version, macos: Version) -> None:
     """Make torch and `platform` report the device and its Mac."""
     core: Any = torch._C
     core._has_mps = True
+    core._mps_isCaptureEnabled = core._mps_isCapturing = lambda: False
     if torch_version >= (2, 9):
         core._mps_get_name = lambda: "Simulated MPS"
         core._mps_get_core_count = lambda: 1

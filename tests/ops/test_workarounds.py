@@ -77,7 +77,9 @@ def test_two_patches_share_one_wrapper_and_either_can_leave(kept):
     sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code))
     F.linear(x, x)
     sys.setprofile(None)
-    assert [code.co_name for code in entered if "mpsshim/ops/" in code.co_filename] == ["call"]
+    assert [code.co_name for code in entered if "mpsshim/ops/" in code.co_filename].count(
+        "call"
+    ) == 1
     mpsshim.disable(*{"kernel_limits", "kernel_bugs"} - {kept})
     if kept == "kernel_limits":
         assert F.linear(x.long(), x.long()).tolist() == [[2, 2]] * 2

@@ -359,7 +359,7 @@ def padded_queries(device, attend, dtype):
 @form("attention_causal_half", HALF, torch.bfloat16)
 def causal_in_half(device, dtype):
     x = values(device, 1, 2, 12, 8, dtype=dtype)
-    return attend(x / 8, x, x, is_causal=True), attend(x[..., :5, :], x, x, None, 0.0, True)
+    return attend(x / 8, x, x, is_causal=True), attend(x[..., :9, :], x, x, None, 0.0, True)
 
 
 _LSTMS = [

@@ -94,7 +94,7 @@ class Watcher(LightDispatchMode):
                     return self._chain(op, args, kwargs or {})
                 if id(op) in self._copying and is_watching and self._handlers:
                     parts = internals.Key.CompositeImplicitAutograd
-                    return self.run(internals.call_kernel, op, parts, *args, **(kwargs or {}))
+                    return self.run(internals.kernel_for(op, parts), *args, **(kwargs or {}))
                 return op(*args, **kwargs) if kwargs else op(*args)
         except RuntimeError:
             # Most ops refuse numbers alone, as which the constants of a traced graph arrive.

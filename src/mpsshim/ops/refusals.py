@@ -27,7 +27,8 @@ _WHY = "MPS refused it"
 
 def intercept(edits: Edits, name: str) -> None:
     """Repair the refusals of an overload, in backward too and for every dtype."""
-    kernels.intercept(edits, name, functools.partial(call, edits.name))
+    may_write = internals.schema_of(kernels.resolve(name)).is_mutable
+    kernels.intercept(edits, name, functools.partial(_attempt, edits.name, may_write))
 
 
 def is_on_mps(args: Args, kwargs: Kwargs) -> bool:
@@ -43,9 +44,21 @@ def call(
     patch: str, function: Function, native: kernels.Native, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Make a call through `native`, and repair it if it is refused."""
+    return _attempt(patch, True, function, native, *args, **kwargs)
+
+
+def _attempt(
+    patch: str,
+    may_write: bool,
+    function: Function,
+    native: kernels.Native,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     if native is None:
         return cpu_fallback.on_cpu(function, args, kwargs, patch, "no MPS kernel")
-    saved = _save_overwritten_inputs(function, args, kwargs)
+    saved = _save_overwritten_inputs(function, args, kwargs) if may_write else ()
     try:
         return native(*args, **kwargs)
     except ERRORS as error:

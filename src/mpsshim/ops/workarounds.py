@@ -16,13 +16,13 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import first_use, internals, kernels, operands
 from mpsshim.pytorch.internals import Key, OpOverload
 from mpsshim.pytorch.operands import Args, Kwargs
-from mpsshim.pytorch.private_calls import jit_trace, untraced
+from mpsshim.pytorch.private_calls import is_jit_tracing, untraced
 from mpsshim.recording import events
 
 Version = tuple[int, int]  # major, minor
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Call:
     """One call of an op or function. `native` is what would have run."""
 
@@ -31,6 +31,7 @@ class Call:
     native: Any
     args: Args
     kwargs: Kwargs
+    _named: Kwargs | None = None
 
     @property
     def op(self) -> OpOverload:
@@ -38,10 +39,12 @@ class Call:
         is_op = isinstance(self.function, OpOverload)
         return self.function if is_op else kernels.resolve(kernels.main_overload(self.name))
 
-    @functools.cached_property
+    @property
     def named(self) -> Kwargs:
-        """The arguments by their names in the op's schema."""
-        return operands.bind(self.op, self.args, self.kwargs)
+        """The arguments by their names in the op's schema. `cached_property` would take a lock."""
+        if self._named is None:
+            self._named = operands.bind(self.op, self.args, self.kwargs)
+        return self._named
 
     def deliver(self, results: Any) -> Any:
         """Return results as the op would: in place, in its `out=` tensors, or as they are."""
@@ -108,9 +111,9 @@ def install(edits: Edits, rows: Iterable[Workaround]) -> list[Workaround]:
     """Apply the rows that this machine needs or, if the patch is `on`, all; and return them."""
     internals.optional(edits, "Python kernels")
     needed = [row for row in rows if edits.forced or row.is_needed()]
+    if internals.has("Python kernels"):
+        _intercept(edits, [row for row in needed if row.ops])
     for row in needed:
-        if row.ops and internals.has("Python kernels"):
-            _intercept(edits, row)
         if row.hook:
             internals.optional(edits, "conversions", row.hook)
         else:
@@ -140,22 +143,43 @@ def overloads_of(ops: str) -> list[str]:
     return found
 
 
-def _intercept(edits: Edits, row: Workaround) -> None:
-    def kernel(op: OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(operands.name_of(op), op, native, args, kwargs)
-        if row.when is None or row.when(call):
-            return _remedy(row, edits.name, call)
-        if native is None:
-            return cpu_fallback.on_cpu(op, args, kwargs, edits.name, "no MPS kernel")
-        return native(*args, **kwargs)
+def _intercept(edits: Edits, rows: list[Workaround]) -> None:
+    """Give each overload one handler for all its rows, since each handler costs every call."""
+    avoided: dict[str, list[Workaround]] = {}
+    for row in rows:
+        if not (names := overloads_of(row.ops)):
+            edits.lose(row.fault, f"this torch has no op {row.ops}")
+        for name in names:
+            if row.retried:
+                refusals.intercept(edits, name)
+            else:
+                avoided.setdefault(name, []).insert(0, row)
+    for name, own in avoided.items():
+        handler = functools.partial(_handle, edits.name, name.partition(".")[0], own)
+        above_autograd = any(row.above_autograd for row in own)
+        kernels.intercept(edits, name, handler, rank=1, above_autograd=above_autograd)
 
-    if not (names := overloads_of(row.ops)):
-        edits.lose(row.fault, f"this torch has no op {row.ops}")
-    for name in names:
-        if row.retried:
-            refusals.intercept(edits, name)
-        else:
-            kernels.intercept(edits, name, kernel, rank=1, above_autograd=row.above_autograd)
+
+def _handle(
+    patch: str,
+    name: str,
+    rows: list[Workaround],
+    op: OpOverload,
+    native: kernels.Native,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Apply the first row whose `when` holds. Its remedy goes on through the others."""
+    call = Call(name, op, native, args, kwargs, operands.bind(op, args, kwargs))
+    for row in rows:
+        if row.when is None or row.when(call):
+            if native is not None and (others := rows[rows.index(row) + 1 :]):
+                call.native = functools.partial(_handle, patch, name, others, op, native)
+            return _remedy(row, patch, call)
+    if native is None:
+        return cpu_fallback.on_cpu(op, args, kwargs, patch, "no MPS kernel")
+    return native(*args, **kwargs)
 
 
 class Guard:
@@ -171,6 +195,7 @@ class Guard:
         self.prechecks = tuple(dict.fromkeys(row.precheck for row in rows if row.precheck))
         lacks_precheck = any(row.when and not row.precheck for row in rows)
         self.always_asks = lacks_precheck or _is_in_place(self.path)
+        self.precheck = _always if self.always_asks else _any_of(self.prechecks)
         self.retrier = next((patch for row, patch in rows.items() if row.retried), None)
 
     def serve(self, edits: Edits, row: Workaround) -> None:
@@ -188,17 +213,30 @@ class Guard:
             self._edits.undo()
 
     def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Make a call. An ordinary one enters nothing of ours but this and the prechecks.
+        """Make a call. An ordinary one enters nothing of ours but this and the prechecks."""
+        if kwargs or has_torch_function(args) or is_jit_tracing():
+            return self._call_with_care(function, args, kwargs)
+        try:
+            may_meet_a_fault = self.precheck(*args)
+        except Exception:  # it is asked again there
+            may_meet_a_fault = True
+        if may_meet_a_fault:
+            return self._call_with_care(function, args, kwargs)
+        try:
+            return function(*args)
+        except refusals.ERRORS as error:
+            if not self.retrier or not refusals.is_repairable_function(error, args, kwargs):
+                raise
+        return refusals.repair(self.retrier, function, function, args, kwargs)
 
-        One that `__torch_function__` will take is not prechecked until that handler makes it.
-        """
+    def _call_with_care(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """A call that `__torch_function__` will take is not prechecked until that handler makes it."""
         passed: tuple[Function, ...] = ()
         broken = None
-        if self.prechecks and not has_torch_function((*args, *kwargs.values()) if kwargs else args):
-            is_simple = not kwargs and not jit_trace()  # `**` copies even an empty dict
+        if self.prechecks and not has_torch_function((*args, *kwargs.values())):
             for test in self.prechecks:
                 try:
-                    if test(*args) if is_simple else untraced(test, *args, **kwargs):
+                    if untraced(test, *args, **kwargs):
                         passed += (test,)
                 except TypeError:  # a signature that it does not know, or that torch will refuse
                     pass
@@ -209,7 +247,7 @@ class Guard:
             rows = [r for r in self.rows if (r.precheck in passed if r.precheck else r.when)]
             return self._ask(rows, function, *args, **kwargs)
         try:
-            result = function(*args, **kwargs) if kwargs else function(*args)
+            result = function(*args, **kwargs)
         except refusals.ERRORS as error:
             if not self.retrier or not refusals.is_repairable_function(error, args, kwargs):
                 raise
@@ -232,6 +270,20 @@ class Guard:
 
 
 _guard_of = functools.cache(Guard)
+
+
+def _always(*args: Any) -> bool:
+    return True
+
+
+def _any_of(tests: tuple[Function, ...]) -> Function:
+    def any_holds(*args: Any) -> bool:
+        for test in tests:  # noqa: SIM110 - a generator costs more
+            if test(*args):
+                return True
+        return False
+
+    return tests[0] if len(tests) == 1 else any_holds
 
 
 def _is_in_place(name: str) -> bool:

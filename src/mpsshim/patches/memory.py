@@ -14,7 +14,7 @@ import threading
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, mps
 
 from mpsshim.base import locks, versions
 from mpsshim.base.stderr import warn
@@ -36,7 +36,7 @@ _SHORT = (
 
 
 def unneeded() -> str | None:
-    return None if hasattr(torch.mps, "recommended_max_memory") else "this torch has no such size"
+    return None if hasattr(mps, "recommended_max_memory") else "this torch has no such size"
 
 
 def apply(edits: Edits) -> None:
@@ -50,7 +50,7 @@ def probe() -> None:
     """Pile up buffers of many sizes, on a GPU that is said to recommend 64 MiB."""
     from unittest import mock
 
-    with mock.patch.object(torch.mps, "recommended_max_memory", lambda: 2**26):
+    with mock.patch.object(mps, "recommended_max_memory", lambda: 2**26):
         for mebibytes in range(11, 41, 2):
             torch.empty(mebibytes << 20, dtype=torch.uint8, device="mps")[:1].cpu()
     said = {event.message for event in (*events.snapshot(), *events.notes())}
@@ -71,17 +71,17 @@ class _Watch:
 
     def look(self, used: object = None) -> None:
         """`used` is the tensor that the program is busy with."""
-        held = torch.mps.driver_allocated_memory()
+        held = mps.driver_allocated_memory()
         if held > self.peak:
             self._note_peak(held, used)
 
     def _note_peak(self, held: int, used: object) -> None:
-        self.peak, recommended = held, torch.mps.recommended_max_memory()
+        self.peak, recommended = held, mps.recommended_max_memory()
         if self.must_warn and held > recommended:
             self.must_warn = False
             warn(_SHORT)
             self.edits.record("note", "the GPU passed its recommended memory", message="memory")
-        spare = held - torch.mps.current_allocated_memory()
+        spare = held - mps.current_allocated_memory()
         if spare > self.most_spare:
             self.rises += 1
             self.largest_rise = max(self.largest_rise, spare - self.most_spare)
@@ -89,8 +89,8 @@ class _Watch:
         # The largest rise is what one step needs, and would take again at once.
         has_piled_up = self.rises >= RISES and spare - self.largest_rise > SHARE * recommended
         if has_piled_up and self.may_empty and _is_gpus_thread(used):
-            torch.mps.empty_cache()
-            freed = max(held - torch.mps.driver_allocated_memory(), 0)
+            mps.empty_cache()
+            freed = max(held - mps.driver_allocated_memory(), 0)
             what = "the GPU's cache was emptied (batches of many shapes had filled it)"
             self.edits.record("workaround", what, nbytes=freed, message="cache-emptied")
             self.start_again()

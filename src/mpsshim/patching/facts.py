@@ -35,10 +35,11 @@ class Fact:
 MPS_IS_USED = Fact()  # a tensor was asked for on `mps`, wherever it was then put
 DEVICE_EXISTS = Fact()  # the Metal device, which a question about it creates too
 TENSOR_IS_ON_GPU = Fact(MPS_IS_USED, DEVICE_EXISTS)
-NARROWED = Fact(MPS_IS_USED)
+FLOATS_NEED_A_LOOK = Fact()  # Python's, in arithmetic; one test in place of two
+NARROWED = Fact(MPS_IS_USED, FLOATS_NEED_A_LOOK)
 EXACT_WAS_SELECTED = Fact()
 HOSTED = Fact(MPS_IS_USED, EXACT_WAS_SELECTED)  # a sparse tensor needs what an exact one does
-FLOAT64_WAS_DEFAULT = Fact()
+FLOAT64_WAS_DEFAULT = Fact(FLOATS_NEED_A_LOOK)
 SCALAR_NEEDS_GRADIENT = Fact()  # a 0-dim float64 tensor on the CPU
 SECOND_THREAD_STARTED = Fact()
 INNER_CALLS_NEED_REMEDIES = Fact()  # those of TorchScript, say, or of a very large `einsum`

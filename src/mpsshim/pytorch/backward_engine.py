@@ -1,6 +1,7 @@
 """The one wrapper on autograd's engine. Patches register what they need round a backward pass."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,7 +20,7 @@ MakeContext = Callable[[], AbstractContextManager[object]]
 before_next_pass: set[Callable[[], None]] = set()  # it is called once
 _contexts: dict[str, MakeContext] = {}
 _before_create_graph: dict[str, Callable[[], None]] = {}
-_after_pass: dict[str, Callable[[Any], None]] = {}
+_after_pass: list[Callable[[Any], None]] = []
 _seed_adjusters: dict[str, Callable[[Sequence[Any], Seeds], Seeds]] = {}
 
 
@@ -31,12 +32,12 @@ class DeviceWatch:
         self.was_on_gpu: bool | None = None
 
 
-_device_watches: dict[str, DeviceWatch] = {}
+_device_watches: list[DeviceWatch] = []
 
 
 def watch_device(edits: Edits, watch: DeviceWatch) -> None:
     install(edits)
-    edits.put(_device_watches, edits.name, watch)
+    _add(edits, _device_watches, watch)
 
 
 def run_inside(edits: Edits, make_context: MakeContext) -> None:
@@ -54,13 +55,19 @@ def before_create_graph(edits: Edits, action: Callable[[], None]) -> None:
 def after_each_pass(edits: Edits, action: Callable[[Any], None]) -> None:
     """Call `action(first_output)` when a pass has ended without an error."""
     install(edits)
-    edits.put(_after_pass, edits.name, action)
+    _add(edits, _after_pass, action)
 
 
 def adjust_seeds(edits: Edits, adjust: Callable[[Sequence[Any], Seeds], Seeds]) -> None:
     """Replace each pass's first gradients by `adjust(outputs, seeds)`."""
     install(edits)
     edits.put(_seed_adjusters, edits.name, adjust)
+
+
+def _add(edits: Edits, entries: list[Any], entry: object) -> None:
+    """Every pass reads these, and a list, unlike a dict, need not be copied for that."""
+    entries.append(entry)
+    edits.on_undo(lambda: entries.remove(entry))
 
 
 @shared
@@ -73,23 +80,27 @@ def _run(run: Function, outputs: Sequence[Any], /, *args: Any, **kwargs: Any) ->
     """After the outputs come the seeds, `keep_graph` and `create_graph`."""
     if before_next_pass:
         before_next_pass.pop()()
-    if _before_create_graph and (args[2] if len(args) > 2 else kwargs.get("create_graph")):
+    if args[2] if len(args) > 2 else kwargs.get("create_graph"):
         for action in list(_before_create_graph.values()):
             action()
     if _seed_adjusters and args:
         for adjust in list(_seed_adjusters.values()):
             args = (adjust(outputs, args[0]), *args[1:])
-    if outputs and type(loss := outputs[0]) is Tensor:
-        for watch in (*_device_watches.values(),):
+    loss = outputs[0] if outputs else None
+    if type(loss) is Tensor:
+        for watch in _device_watches:
             if has_torch_function_unary(loss) or loss.is_mps is not watch.was_on_gpu:
                 watch.show(outputs)
     if _contexts:
-        with contextlib.ExitStack() as stack:
-            for make in (*_contexts.values(),):
-                stack.enter_context(make())
-            result = run(outputs, *args, **kwargs)
-    else:
-        result = run(outputs, *args, **kwargs)
-    for after in (*_after_pass.values(),):
-        after(outputs[0] if outputs else None)
+        run = functools.partial(_in_contexts, run)
+    result = run(outputs, *args, **kwargs)
+    for after in _after_pass:
+        after(loss)
     return result
+
+
+def _in_contexts(run: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        for make in list(_contexts.values()):
+            stack.enter_context(make())
+        return run(*args, **kwargs)

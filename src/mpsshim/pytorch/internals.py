@@ -6,6 +6,7 @@ Each belongs to a part of the shim. When a release drops a name, that part is le
 
 import contextlib
 import ctypes
+import functools
 import gc
 import pkgutil
 from collections.abc import Callable
@@ -205,6 +206,7 @@ schemas_of = find("Python kernels", ":_C._jit_get_schemas_for_operator", lambda 
 all_schemas = find("Python kernels", ":_C._jit_get_all_schemas")
 find("Python kernels", ":ops.aten.add.Tensor._schema")
 find("Python kernels", "_ops:OpOverload.decompose")
+find("Python kernels", ":ops.aten.add.Tensor._handle")
 OP_LOOKUP = place("other packages' ops", "_ops:_OpNamespace.__getattr__")
 decompositions = find("decompositions", "_decomp:decomposition_table", {})
 
@@ -213,9 +215,14 @@ def schema_of(op: OpOverload) -> "FunctionSchema":
     return op._schema
 
 
-def call_kernel(op: OpOverload, key: "DispatchKey", /, *args: Any, **kwargs: Any) -> Any:
-    """Call the kernel that an op has for one dispatch key."""
-    return op._op_dk(key, *args, **kwargs)
+def redispatcher(op: OpOverload, key: "DispatchKey") -> Callable[..., Any]:
+    """What the dispatcher runs for a key. It costs less than `kernel_for`, but takes no alias key."""
+    return functools.partial(op._handle.redispatch_boxed, KeySet(key))
+
+
+def kernel_for(op: OpOverload, key: "DispatchKey") -> Callable[..., Any]:
+    """The kernel that an op has for one dispatch key."""
+    return functools.partial(op._op_dk, key)
 
 
 # Autograd

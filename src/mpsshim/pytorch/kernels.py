@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,7 @@ def main_overload(packet: str) -> str:
     return packet if internals.is_op(packet) else overloads(packet)[0]
 
 
+@functools.cache
 def positional_names(op: OpOverload) -> list[str]:
     return [a.name for a in schema_of(op).arguments if not a.kwarg_only]
 
@@ -194,26 +195,20 @@ class _Site:
 
     def _plan(self) -> tuple[list[Any], Any]:
         """Where to register, and how to reach the kernel that would have run."""
-        name, own = self.name, has_kernel(self.name, self.key)
+        name, op, own = self.name, resolve(self.name), has_kernel(self.name, self.key)
         if has_kernel(name, Key.CompositeImplicitAutograd) and (
             not own or any(entry.above_autograd for entry in self.entries)
         ):
-            return [getattr(Key, f"Autograd{self.key.name}"), self.key], self._via(
-                Key.CompositeImplicitAutograd
-            )
-        keys = internals.KeySet(self.key)
+            generic = internals.kernel_for(op, Key.CompositeImplicitAutograd)
+            return [getattr(Key, f"Autograd{self.key.name}"), self.key], generic
         # A structured op's generic kernel allocates the result and calls the `.out` kernel.
-        for key in _EXPLICIT[:1] if own else _EXPLICIT:
-            if has_kernel(name, key):
-                return [self.key], self._via(key)
+        if any(has_kernel(name, key) for key in (_EXPLICIT[:1] if own else _EXPLICIT)):
+            return [self.key], internals.redispatcher(
+                op, Key.Undefined
+            )  # no backend: the generic one
         if own:  # register on BackendSelect instead, and redispatch to the MPS kernel
-            return [Key.BackendSelect], lambda *a, **k: resolve(name).redispatch(keys, *a, **k)
+            return [Key.BackendSelect], internals.redispatcher(op, self.key)
         return [self.key], None
-
-    def _via(self, key: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: internals.call_kernel(
-            resolve(self.name), key, *args, **kwargs
-        )
 
     def _select(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         below = keys.remove(Key.BackendSelect)

@@ -158,7 +158,9 @@ def name_of(function: Function) -> str:
 def bind(op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
     """An op's arguments by their names in its schema, defaults included."""
     names, defaults = _signature(op)
-    return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+    named = defaults.copy()
+    named.update(zip(names, args, strict=False), **kwargs)
+    return named
 
 
 def with_numbers_as_tensors(op: OpOverload, args: Args) -> Args:

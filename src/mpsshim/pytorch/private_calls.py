@@ -9,13 +9,14 @@ import torch
 REGRESSION_LOSSES = "_C._nn.mse_loss _C._nn.smooth_l1_loss _C._nn.huber_loss"
 NLL_LOSSES = "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd"
 
-jit_trace = getattr(torch._C, "_get_tracing_state", lambda: None)  # None outside `torch.jit.trace`
+is_jit_tracing = getattr(torch._C, "_is_tracing", bool)
 
 
 def untraced(test: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     """Ask a question about sizes, which under `torch.jit.trace` are tensors that warn of it."""
-    if (state := jit_trace()) is None:
+    if not is_jit_tracing():
         return test(*args, **kwargs)
+    state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         return test(*args, **kwargs)

@@ -97,6 +97,7 @@ REFUSAL_CASES: dict[str, Case] = {
     "grid_sample": _grid_sample,
     "integer_matmul": _integer_products,
     "integer_linear": lambda d: F.linear(*[values(d, 3, 3, dtype=torch.int64)] * 2),
+    "isin_dtypes": lambda d: torch.isin(values(d, 3).round(), _integers(d, 2)),
     "int64_unary": lambda d: values(d, 4, dtype=torch.int64).sigmoid(),
     "int64_scan": lambda d: values(d, 4, dtype=torch.int64).cumsum(0),
     "complex_scan": lambda d: with_gradients(

@@ -104,6 +104,9 @@ const Conditions kBugConditions = {
     {"strided_target", [](const Call& c) { return any_target(c, is_strided); }},
     {"gathered_target", [](const Call& c) { return any_target(c, is_gathered); }},
     {"strided_weight", [](const Call& c) { return is_strided(c["weight"].toTensor()); }},
+    {"not_channels_last_weight", [](const Call& c) {
+       return !c["weight"].toTensor().is_contiguous(at::MemoryFormat::ChannelsLast);
+     }},
     {"permuted_gradient", [](const Call& c) { return is_strided(c.first()) && !is_expanded(c.first()); }},
     {"expanded_gradient", [](const Call& c) { return is_expanded(c["grad_output"].toTensor()); }},
     {"overflowing_strides", [](const Call& c) { return has_overflowing_strides(c.first()); }},

@@ -53,6 +53,7 @@ extern "C" void sim_kernel(const char* op, const char* kind_name) {
   if (kind == "convolution") return void(composites->impl(strdup(op), CppFunction::makeFromBoxedFunction<&convolve>()));
   aten().impl(strdup(op), kind == "metadata" ? CppFunction::makeFromBoxedFunction<&metadata_only>()
                           : kind == "cpu"    ? CppFunction::makeFromBoxedFunction<&always_on_cpu>()
+                          : kind == "bins"   ? CppFunction::makeFromBoxedFunction<&count_bins>()
                           : kind == "shared" ? CppFunction::makeFromBoxedFunction<&run_shared_code>()
                                              : CppFunction::makeFromBoxedFunction<&compute>());
 }

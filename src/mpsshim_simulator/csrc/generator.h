@@ -11,10 +11,11 @@ namespace {
 // another seed than the caller's, so that its draws are not the CPU's.
 struct HostGenerator final : c10::GeneratorImpl {
   at::Generator host;
+  std::atomic<uint64_t> draws{0};  // since the seed
   explicit HostGenerator(at::Generator g) : GeneratorImpl(kMps, kMpsKeys), host(std::move(g)) {}
-  void set_current_seed(uint64_t s) override { host.set_current_seed(s ^ noise_salt()); }
-  void set_offset(uint64_t) override {}
-  uint64_t get_offset() const override { return 0; }
+  void set_current_seed(uint64_t s) override { host.set_current_seed(s ^ noise_salt()), draws = 0; }
+  void set_offset(uint64_t offset) override { draws = offset; }
+  uint64_t get_offset() const override { return draws; }
   uint64_t current_seed() const override { return host.current_seed() ^ noise_salt(); }
   uint64_t seed() override { return host.seed() ^ noise_salt(); }
   void set_state(const c10::TensorImpl& s) override { host.unsafeGetGeneratorImpl()->set_state(s); }
@@ -29,7 +30,8 @@ const at::Generator& default_generator() {
   return *g;
 }
 
-at::Generator& host_of(const at::Generator& g) { return static_cast<HostGenerator*>(g.unsafeGetGeneratorImpl())->host; }
+HostGenerator& inside(const at::Generator& g) { return *static_cast<HostGenerator*>(g.unsafeGetGeneratorImpl()); }
+at::Generator& host_of(const at::Generator& g) { return inside(g).host; }
 
 // Gives the default generator the stream that goes with the present noise, starting from the CPU's seed.
 void choose_default_stream() {

@@ -60,13 +60,16 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack, bool as_fallback) 
     auto& v = (*stack)[base + i];
     const auto& arg = schema.arguments()[i];
     if (v.isDevice()) v = c10::Device(at::kCPU);
-    if (draws_own && v.isNone() && arg.name() == "generator") v = default_generator();
+    if (v.isNone() && !as_fallback && arg.name() == "generator") {
+      if (draws_own) v = default_generator();
+      else ++inside(default_generator()).draws;
+    }
     if (v.isGenerator()) {
       auto g = v.toGenerator();
       const bool ok = as_fallback || g.device().is_mps();
       TORCH_CHECK(ok || schema.name() != "aten::randperm", "Expected a 'mps' generator device but found 'cpu'");
       TORCH_CHECK(ok, "Expected a 'mps' device type for generator but found '", g.device().type(), "'");
-      if (!as_fallback) v = host_of(g);
+      if (!as_fallback) v = host_of(g), ++inside(g).draws;
     }
     const bool host_ok = as_fallback || (arg.name() == "indices" && v.isList()) || arg.name() == "lengths";
     v = map_tensors(v, [&](const Tensor& t) {
@@ -143,6 +146,16 @@ void run_shared_code(const c10::OperatorHandle& op, Stack* stack) {
                              : call.first().is_mps() && (!call["replacement"].toBool() || call["num_samples"].toInt() == 1);
   if (is_shared) op.redispatchBoxed(kCpuKeys, stack);
   else compute(op, stack);
+}
+
+// `bincount` as a Mac has it up to torch 2.7, at least: in the dtype of the weights or in int32, never in float64.
+void count_bins(const c10::OperatorHandle& op, Stack* stack) {
+  c10::IValue& weights = torch::jit::peek(*stack, 1, 3);
+  if (!weights.isTensor() || !weights.toTensor().defined()) return compute(op, stack);
+  const auto dtype = weights.toTensor().is_floating_point() ? weights.toTensor().scalar_type() : at::kInt;
+  weights = weights.toTensor().to(at::kFloat);
+  compute(op, stack);
+  stack->back() = stack->back().toTensor().to(dtype);
 }
 
 // Stands over a convolution's composite kernel, inside which a macOS build branches into Metal code. A Mac sends one

@@ -55,11 +55,10 @@ class Ledger {
     drop_cache();
   }
 
-  // The driver hands out whole heaps.
+  // The driver also holds a little for itself.
   int64_t held_by_driver() {
     std::lock_guard lock(mutex);
-    const int64_t heap = std::max<int64_t>(recommended / 512, 1);
-    return (allocated + cached_bytes_ + heap - 1) / heap * heap;
+    return allocated + cached_bytes_ + recommended / 512;
   }
 
   // Whether the tensors exceed the machine's memory, of which about 70% is recommended. The allocator allows that.

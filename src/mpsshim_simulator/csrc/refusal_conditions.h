@@ -12,6 +12,10 @@ bool transposed_3d(const Call& c) { return c["transposed"].toBool() && c["weight
 
 const Conditions kRefusalConditions = {
     {"integer", [](const Call& c) { return c10::isIntegralType(c.first().scalar_type(), true); }},
+    {"integer_weight", [](const Call& c) { return c10::isIntegralType(c["weight"].toTensor().scalar_type(), true); }},
+    {"two_dtypes", [](const Call& c) {
+       return c.args[0].isTensor() && c.args[1].isTensor() && c.first().scalar_type() != c.args[1].toTensor().scalar_type();
+     }},
     {"int64", [](const Call& c) { return c.first().scalar_type() == at::kLong; }},
     {"complex", [](const Call& c) { return c.first().is_complex(); }},
     {"int32", [](const Call& c) { return c.first().scalar_type() == at::kInt; }},

@@ -49,7 +49,8 @@ const std::set<std::string> kAssertsIsMps = {
 [[noreturn]] void refuse_mixed(const c10::OperatorHandle& op, const std::string& arg) {
   const std::string& name = op.schema().name();
   if (lacks_device_check(name)) die(SIGSEGV, name + " gave Metal its CPU operand " + arg);
-  TORCH_CHECK(!kAssertsIsMps.count(name), "Expected ", arg, ".is_mps() to be true, but got false.  (Could this error "
+  const std::string checked = name == "aten::isin" ? "elements.is_mps() && test_elements" : arg;
+  TORCH_CHECK(!kAssertsIsMps.count(name), "Expected ", checked, ".is_mps() to be true, but got false.  (Could this error "
               "message be improved?  If so, please report an enhancement request to PyTorch.)");
   const bool conv = name == "aten::convolution" || name == "aten::_convolution";
   TORCH_CHECK(name != "aten::linear", "Tensor for argument ", arg, " is on cpu but expected on mps");

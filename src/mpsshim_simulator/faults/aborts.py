@@ -51,7 +51,7 @@ ABORTS = (
     _abort("topk_axis", "topk", "far_axis", _SORT, last=(2, 7)),
     Fault("topk_axis", "topk", "far_axis", "RuntimeError", _TOPK, first=(2, 8), last=(2, 12)),
     _abort("median_axis", "median nanmedian", "far_axis", _SORT, last=(2, 13)),
-    _abort("any_all_rank", "any all", "above_rank_4", _MINOR, last=(2, 5)),
+    _abort("any_all_rank", "any all", "above_rank_4", _MINOR, last=(2, 4)),
     _abort("batch_norm_dtypes", f"{_BATCH_NORM} {_BATCH_NORM_BACKWARD}", "other_parameters", _DTYPES, last=(2, 14)),
     _abort("layer_norm_dtypes", "native_layer_norm_backward", "other_parameters", _DTYPES, last=(2, 13)),
     _abort("mm_dtypes", "mm", "mixed_floats", _DTYPES, last=(2, 6)),

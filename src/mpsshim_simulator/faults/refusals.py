@@ -59,6 +59,8 @@ REFUSALS = (
     *(_refusal("integer_matmul", op, "integer", _NON_FLOAT.format(op), last=(2, 6)) for op in ("mm", "bmm")),
     _refusal("integer_matmul", "addmm", "integer", "MPS device does not support addmm for non-float input", last=(2, 8)),
     _refusal("integer_linear", "linear", "integer", _NON_FLOAT.format("linear")),
+    _refusal("integer_linear", "linear", "integer_weight", "MPS device does not support linear for non-float weights"),
+    _refusal("isin_dtypes", "isin", "two_dtypes", "Expected elements.dtype() == test_elements.dtype() to be true, but got false.", last=(2, 7)),
     *(_refusal("int64_unary", op, "int64", _INT64.format(op), last)
       for op, last in (("sigmoid", (2, 7)), ("log1p", (2, 7)), ("atan2", (2, 6)))),
     *(Fault("int64_scan", f"{op} {op}_", "int64", "RuntimeError", _SCAN.format(op), last=(2, 8), macos_below=(13, 3))

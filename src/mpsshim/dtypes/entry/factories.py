@@ -33,6 +33,8 @@ def install(edits: Edits) -> None:
     for owner, name in schemas.taking("dtype"):
         if name.startswith("sparse_") and name.endswith("_tensor"):
             edits.wrap(owner, name, _call_with_any_values)
+        elif name.endswith("_like"):
+            edits.wrap(owner, name, _call_like)
         elif name not in NOT_SUBSTITUTED:
             takes_data = name in _FROM_DATA
             edits.wrap(owner, name, _call_with_any_data if takes_data else _call_with_any_dtype)
@@ -57,6 +59,13 @@ def _call_with_any_data(function: Function, /, *args: Any, **kwargs: Any) -> Any
         crosses = {device.type, data.device.type} == {"cpu", "mps"}
         if crosses and (result := _convert_data(function, args, kwargs, device)) is not None:
             return result
+    return _call_with_any_dtype(function, *args, **kwargs)
+
+
+def _call_like(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Skip the checks for the `ones_like` that starts each backward pass: it keeps the dtype."""
+    if len(kwargs) == 1 and "memory_format" in kwargs:
+        return function(*args, **kwargs)
     return _call_with_any_dtype(function, *args, **kwargs)
 
 

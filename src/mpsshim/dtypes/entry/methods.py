@@ -79,7 +79,7 @@ def _to(to: Function, t: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         return around_to(functools.partial(_to, to), t, *args, **kwargs)
     if has_torch_function_unary(t):
         return to(t, *args, **kwargs)
-    if before_inference_to is not None and not is_grad_enabled():
+    if not is_grad_enabled() and before_inference_to is not None:
         before_inference_to(t)
     dtype = t.dtype
     if dtype not in CLAIMED and t.layout is _STRIDED and not t.is_nested:

@@ -101,7 +101,7 @@ ROWS = (
         ops="any all",
         when=lambda call: call.named["self"].dim() > _MAX_RANK,
         remedy=_reduce_as_matrix,
-        torch="<2.6",
+        torch="<2.5",
     ),
     Workaround(
         "video_padding",

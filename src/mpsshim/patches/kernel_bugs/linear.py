@@ -1,5 +1,6 @@
 """Faults of `linear` and its backward. The call is too common for a kernel, so it is wrapped."""
 
+import functools
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -23,16 +24,19 @@ _EXPANDED_GRADIENT = "linear with one output loses an expanded gradient"
 
 def _may_hit_linear_fault(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """One test for most of the rows. It must not compare the compiler's sizes, which are symbolic."""
-    product, count = prod(input.stride()), input.numel()
     try:
-        columns, inner = weight.shape
-    except ValueError:
+        limit = _safe_input_size(weight.shape, input.stride())
+    except TypeError:  # a symbolic size cannot be hashed
         return True
-    return (
-        not (1 < columns < LONG and 0 < inner < LONG and weight.is_contiguous())
-        or (type(product) is int and product > _INT32_MAX)
-        or (type(count) is int and count >= inner * LONG)
-    )
+    count = input.numel()
+    return type(count) is not int or count >= limit or not weight.is_contiguous()
+
+
+@functools.lru_cache(1024)  # it costs half as much as the comparisons
+def _safe_input_size(weight: torch.Size, strides: tuple[int, ...]) -> int:
+    """Below how many elements an input with these strides meets no fault of size."""
+    is_ordinary = len(weight) == 2 and 1 < weight[0] < LONG and 0 < weight[1] < LONG
+    return weight[1] * LONG if is_ordinary and prod(strides) <= _INT32_MAX else 0
 
 
 def _meets_long_sum(is_faulty: Callable[[int], bool], call: Call) -> bool:

@@ -23,9 +23,30 @@ def _batches(call: Call) -> dict[str, Tensor]:
 
 
 def _on_contiguous_batches(call: Call) -> Any:
-    results = remedies.functionally(call, **{k: t.contiguous() for k, t in _batches(call).items()})
-    restore = remedies.formatted_like(call.named["input"])
-    return call.deliver(remedies.with_first(results, restore))
+    results = remedies.again(call, **{k: t.contiguous() for k, t in _batches(call).items()})
+    if "out" in call.kwargs:
+        return results
+    return remedies.with_first(results, remedies.formatted_like(call.named["input"]))
+
+
+def _has_channels_last(x: Tensor) -> bool:
+    if x.dim() == 3:
+        return x.mT.is_contiguous()
+    layout = remedies.CHANNELS_LAST.get(x.dim())
+    return layout is not None and x.is_contiguous(memory_format=layout)
+
+
+def _backward_on_plain_batches(call: Call) -> Any:
+    """With its channels last, a batch is a contiguous one of rank 2, and needs no copy."""
+    x, gradient = call.named["input"], call.named["grad_out"]
+    shape, strides = x.shape, x.stride()
+    if not (x.numel() and _has_channels_last(x)):
+        return _on_contiguous_batches(call)
+    if gradient.stride() != strides:
+        gradient = torch.empty_like(x, dtype=gradient.dtype).copy_(gradient)
+    rows = ((x.numel() // shape[1], shape[1]), (shape[1], 1))
+    results = remedies.again(call, input=x.as_strided(*rows), grad_out=gradient.as_strided(*rows))
+    return remedies.with_first(results, lambda t: t.contiguous().as_strided(shape, strides))
 
 
 def _has_wider_parameters(call: Call) -> bool:
@@ -41,9 +62,7 @@ def _on_float32_batches(call: Call) -> Any:
 
 def _is_permuted_volume(call: Call) -> bool:
     x = call.named["input"]
-    if x.dim() < 5 or x.is_contiguous():
-        return False
-    return not x.is_contiguous(memory_format=torch.channels_last_3d)
+    return x.dim() >= 5 and not (x.is_contiguous() or _has_channels_last(x))
 
 
 def may_hit_layer_norm_fault(
@@ -111,7 +130,7 @@ ROWS = (
         f"{GITHUB}/issues/175189",
         ops=_BACKWARD,
         when=lambda call: not all(t.is_contiguous() for t in _batches(call).values()),
-        remedy=_on_contiguous_batches,
+        remedy=_backward_on_plain_batches,
         torch="<2.14",
     ),
     Workaround(

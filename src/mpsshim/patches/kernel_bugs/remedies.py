@@ -14,7 +14,7 @@ from mpsshim.recording import events
 
 GITHUB = "https://github.com/pytorch/pytorch"
 HALVES = (torch.float16, torch.bfloat16)
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def record(name: str, fault: str) -> None:
@@ -54,10 +54,10 @@ def with_first(results: Any, change: Callable[[Tensor], Tensor]) -> Any:
 def formatted_like(*models: Tensor) -> Callable[[Tensor], Tensor]:
     """A function that makes a result channels-last if a model is, as the CPU's kernels do."""
     for t in models:
-        if t.dim() in _CHANNELS_LAST and not t.is_contiguous():
+        if t.dim() in CHANNELS_LAST and not t.is_contiguous():
             strides = [t.stride(0), *t.stride()[2:], t.stride(1)]
             if strides[-1] and strides == sorted(strides, reverse=True):
-                return functools.partial(Tensor.contiguous, memory_format=_CHANNELS_LAST[t.dim()])
+                return functools.partial(Tensor.contiguous, memory_format=CHANNELS_LAST[t.dim()])
     return lambda result: result
 
 

@@ -47,14 +47,17 @@ ROWS = (
         when=lambda call: any(out > 0 and n % out for n, out in pooling.sides(call.named)),
         torch="<2.14",
     ),
-    Workaround(
-        "triangle_nan",
-        "tril and triu turn an infinity into NaN",
-        f"{GITHUB}/issues/149813",
-        ops="tril tril_ triu triu_",
-        when=_can_be_infinite,
-        remedy=_select_triangle,
-        torch="<2.8",
+    *(
+        Workaround(
+            "triangle_nan",
+            f"{op} turns an infinity into NaN",
+            f"{GITHUB}/issues/149813",
+            ops=f"{op} {op}_",
+            when=_can_be_infinite,
+            remedy=_select_triangle,
+            torch=releases,
+        )
+        for op, releases in (("tril", "<2.7"), ("triu", "<2.5"))
     ),
     Workaround(
         "negative_replicate_padding replicate_padding_past_the_end",

@@ -85,7 +85,7 @@ def _max_pool_backward(grad: Tensor, x: Tensor, *args: Any) -> Any:
     """Take the generic form in a pass with `create_graph`, and MPS's own kernel in any other."""
     if pause.is_on or not torch.is_grad_enabled():
         op = aten.max_pool2d_backward.default
-        return internals.call_kernel(op, internals.Key.Autograd, grad, x, *args)
+        return internals.kernel_for(op, internals.Key.Autograd)(grad, x, *args)
     named = operands.bind(aten.max_pool2d.default, (x, *args), {})
     del named["self"]
     indices = aten.max_pool2d_with_indices(x.detach(), **named)[1]

@@ -237,6 +237,13 @@ ROWS = (
         torch="<2.5",
     ),
     _retried(
+        "isin_dtypes",
+        "isin of two dtypes",
+        _SOURCE.format("v2.5.1", "TensorCompare"),
+        ops="isin.Tensor_Tensor isin.Tensor_Tensor_out",
+        torch="<2.8",
+    ),
+    _retried(
         "int64_unary",
         "int64 input",
         _SOURCE.format("v2.6.0", "UnaryOps"),

@@ -20,7 +20,13 @@ from mpsshim.dtypes.entry.values import LARGEST, SMALLEST
 from mpsshim.dtypes.request import DOUBLES
 from mpsshim.ops import cpu_fallback, refusals
 from mpsshim.patching.edits import Edits
-from mpsshim.patching.facts import EXACT_WAS_SELECTED, FLOAT64_WAS_DEFAULT, MPS_IS_USED, NARROWED
+from mpsshim.patching.facts import (
+    EXACT_WAS_SELECTED,
+    FLOAT64_WAS_DEFAULT,
+    FLOATS_NEED_A_LOOK,
+    MPS_IS_USED,
+    NARROWED,
+)
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import first_use, internals, kernels, operands, schemas, signatures
 from mpsshim.pytorch.internals import Place
@@ -131,7 +137,10 @@ def _divide(divide: Function, t: Tensor, /, other: Any, rounding_mode: str | Non
     """`_arithmetic` with a cheaper signature, since Adam divides once for each parameter."""
     if rounding_mode is not None:
         return _arithmetic(divide, t, other, rounding_mode=rounding_mode)
-    if type(other) is float and SMALLEST <= other <= LARGEST and not FLOAT64_WAS_DEFAULT.holds:
+    if type(other) is float and (
+        not FLOATS_NEED_A_LOOK.holds
+        or (SMALLEST <= other <= LARGEST and not FLOAT64_WAS_DEFAULT.holds)
+    ):
         return divide(t, other)
     return _arithmetic(divide, t, other)
 
