@@ -26,6 +26,7 @@ nav:
       - guide/errors.md
       - guide/devices.md
       - guide/sparse-and-parallel.md
+      - GPU memory: guide/memory.md
       - guide/upgrading.md
   - Maintainer's reference:
       - reference/usage.md

@@ -90,7 +90,8 @@ These kernels refuse some inputs.
 
 {workarounds(kernel_limits.ROWS)}
 
-It also widens float8 to float16, and before macOS 14 bfloat16 to float32. Forward-mode derivatives of
+It also widens float8 to float16, except `float8_e4m3fn` from torch 2.15 and `float8_e8m0fnu` from 2.16,
+which MPS has. Before macOS 14 it widens bfloat16 to float32. Forward-mode derivatives of
 `linear` and `max_pool2d`, and second derivatives of `max_pool2d`, take torch's generic formulas.
 
 ## `kernel_bugs`
@@ -100,11 +101,27 @@ These kernels give wrong values without an error, or end the process.
 {workarounds(kernel_bugs.ROWS)}
 
 Calls that every step makes (`linear`, `layer_norm`, attention, matrix products, losses and copies)
-are wrapped in Python, and the other ops are intercepted in the dispatcher. A TorchScript call that
-is given an MPS tensor, and an exported program, get both kinds of remedy, except those for copies.
-Your own calls of `torch.ops.aten`, `torch._foreach_copy_` and the products inside `einsum` get only
+are wrapped in Python, as is the convolution of a very large batch. The other ops are intercepted in the
+dispatcher. A TorchScript call that is given an MPS tensor, and an exported program, get both kinds of
+remedy, except those for copies. Your own calls of `torch.ops.aten` and `torch._foreach_copy_` get only
 the second kind. No remedy that runs on the device waits for the GPU, except that a non-blocking copy
-becomes a blocking one. The patch also warns once if two threads use MPS.
+becomes a blocking one.
+
+Up to torch 2.14 the patch also warns once if two threads use MPS, and has worker threads take turns at `to`.
+
+### What these remedies leave
+
+- **Long products** are split where all three sizes are 16 or more, unless torch names the chip as an M3 or
+  later, which it can from 2.9. The parts are joined by a copy, so the result briefly takes twice its memory. Not covered
+  are the products inside other ops' kernels and backward formulas (`cdist`, `bilinear`, `pinv`, `lstsq`, `qr`), a size that
+  only `vmap` makes long, and a size that is symbolic under `torch.compile`.
+- **Layer norm** with an `eps` above 1e-6 is left alone. A row whose variance is below 1e-6 is then off by up to 5%
+  at the default `eps`, on torch 2.8 to 2.13.
+- **Attention** is split only where it makes its scores. From torch 2.13, without gradients and with a usual head
+  size, it makes none.
+- **Variances** take two passes from 65,536 values on. The report gives no smallest size.
+
+### The evidence
 
 The last affected release is inferred from the date of each fix, and the first from the first report.
 That the gamma functions cause the NaNs seen in Pyro and cell2location, and `softplus` those in spline

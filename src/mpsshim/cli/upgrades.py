@@ -1,11 +1,12 @@
 """Which of this machine's faults a newer torch or macOS would cure, by the patches' own rows."""
 
 from mpsshim.ops.workarounds import Version
-from mpsshim.patches import kernel_bugs, kernel_limits
+from mpsshim.patches import kernel_bugs
+from mpsshim.patches.kernel_limits import rows as limits
 from mpsshim.pytorch import quirks
 
 NEWEST_TORCH: Version = (2, 16)  # that the rows were read for
-_ROWS = (*kernel_bugs.ROWS, *kernel_limits.ROWS)
+_ROWS = (*kernel_bugs.ROWS, *limits.ROWS)
 _OF_THE_BACKEND = ("two threads at once can crash", "a GPU that runs out of memory gives zeros")
 
 

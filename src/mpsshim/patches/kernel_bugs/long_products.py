@@ -112,7 +112,7 @@ def _in_parts(call: Call) -> Any:
     if named.get("alpha", 1) != 1:
         result = result * named["alpha"]
     if named.get("beta", 0) != 0:
-        addend = named.get("self", named.get("input")).to(result.dtype).expand_as(result)
+        addend = named["self" if "self" in named else "input"].to(result.dtype).expand_as(result)
         result = result.add(addend, alpha=named["beta"])
     return call.deliver(result)
 
