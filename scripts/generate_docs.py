@@ -102,7 +102,7 @@ These kernels give wrong values without an error, or end the process.
 
 Calls that every step makes (`linear`, `layer_norm`, attention, matrix products, losses and copies)
 are wrapped in Python, as is the convolution of a very large batch. The other ops are intercepted in the
-dispatcher. A TorchScript call that is given an MPS tensor, and an exported program, get both kinds of
+dispatcher. TorchScript, `vmap` and exported programs, if they are given an MPS tensor, get both kinds of
 remedy, except those for copies. Your own calls of `torch.ops.aten` and `torch._foreach_copy_` get only
 the second kind. No remedy that runs on the device waits for the GPU, except that a non-blocking copy
 becomes a blocking one.
@@ -113,10 +113,12 @@ Up to torch 2.14 the patch also warns once if two threads use MPS, and has worke
 
 - **Long products** are split where all three sizes are 16 or more, unless torch names the chip as an M3 or
   later, which it can from 2.9. The parts are joined by a copy, so the result briefly takes twice its memory. Not covered
-  are the products inside other ops' kernels and backward formulas (`cdist`, `bilinear`, `pinv`, `lstsq`, `qr`), a size that
-  only `vmap` makes long, and a size that is symbolic under `torch.compile`.
+  are the products inside other ops' kernels and backward formulas (`cdist`, `bilinear`, `pinv`, `lstsq`, `qr`), sparse
+  products, the deprecated signatures of `addmm`, and a size that is symbolic under `torch.compile`.
+- **TorchScript** runs unoptimized on MPS, since its optimized backward skips the wrappers. A script that has already
+  been optimized, by calls on the CPU, keeps that backward.
 - **Layer norm** with an `eps` above 1e-6 is left alone. A row whose variance is below 1e-6 is then off by up to 5%
-  at the default `eps`, on torch 2.8 to 2.13.
+  at the default `eps`, on torch 2.8 to 2.13. With a smaller `eps`, the remedy overflows for a spread above 1e13.
 - **Attention** is split only where it makes its scores. From torch 2.13, without gradients and with a usual head
   size, it makes none.
 - **Variances** take two passes from 65,536 values on. The report gives no smallest size.

@@ -144,9 +144,8 @@ def test_a_watched_tensor_can_still_be_swapped():
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 @pytest.mark.parametrize("name", ["lt", "le", "gt", "ge", "eq", "ne"])
 def test_a_comparison_with_a_float64_scalar(name, mode, monkeypatch):
-    compare, method = getattr(operator, name), getattr(torch.Tensor, name)
-
     def comparisons(device):
+        compare, method = getattr(operator, name), getattr(torch.Tensor, name)
         best, loss = torch.tensor(0.5, dtype=torch.float64), torch.tensor(0.25, device=device)
         counts = torch.arange(3, device=device)
         found = [compare(loss, best), compare(best, loss), method(counts, other=best * 2)]
@@ -162,3 +161,13 @@ def test_a_comparison_with_a_float64_scalar(name, mode, monkeypatch):
     mpsshim.enable("narrow_float64")
     assert all(t.is_mps for t in comparisons("mps"))
     same(comparisons("mps"), comparisons("cpu"))
+
+
+@pytest.mark.skipif(TORCH < 13 or not hasattr(torch.jit, "trace"), reason="MPS takes it")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_comparison_with_a_float64_scalar_in_a_trace_and_under_vmap():
+    mpsshim.enable("narrow_float64")
+    best, losses = torch.tensor(0.5, dtype=torch.float64), torch.tensor([0.25, 0.75], device="mps")
+    traced = torch.jit.trace(lambda loss: loss < best, losses[0])
+    assert [traced(loss).item() for loss in losses] == [True, False]
+    assert torch.vmap(lambda loss: loss < best)(losses).tolist() == [True, False]

@@ -639,3 +639,18 @@ def test_remedies_keep_torchs_rules_for_dtypes():
     x = torch.full((4, 1, 1, 1, 1), 1.6, device="mps")
     sums = torch.cumsum(x, 0, out=torch.empty(0, dtype=torch.int64, device="mps"))
     assert sums.flatten().tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_a_loss_against_a_cpu_scalar(dtype):
+    mpsshim.enable()
+    loss = F.mse_loss(torch.tensor(1.5, device="mps"), torch.tensor(4, dtype=dtype))
+    assert (loss.device.type, loss.item()) == ("mps", 6.25)
+
+
+@pytest.mark.skipif(TORCH < 6, reason="autocast does not list attention")
+def test_a_row_that_autocast_masks_whole_is_no_nan(turn_on):
+    turn_on()
+    q, mask = values("mps", 1, 1, 2, 8), torch.tensor([[0, 0], [-1e9, -1e9]], device="mps")
+    with torch.autocast("mps"):
+        assert attend(q, q, q, mask).isfinite().all()

@@ -70,12 +70,13 @@ def test_rows_that_are_long_only_once_the_batch_is_folded(product):
 
 def test_a_gram_matrix_and_a_covariance():
     rows = torch.randn(LONG, 25)
-    out = lambda x: torch.mm(x.t(), x, out=x.new_empty(0))  # noqa: E731
-    assert_repaired(
-        lambda d: [
-            f(rows.to(d)) / LONG for f in (lambda x: x.T @ x, out, lambda x: LONG * x.T.cov())
-        ]
+    grams = (
+        lambda x: x.T @ x,
+        lambda x: torch.mm(x.T, x, out=x.new_empty(0)),
+        lambda x: torch.matmul(x.T, x, out=x.new_empty(0)),
+        lambda x: LONG * x.T.cov(),
     )
+    assert_repaired(lambda d: [gram(rows.to(d)) / LONG for gram in grams])
 
 
 def test_second_derivatives():
@@ -103,12 +104,58 @@ def test_attention_over_many_keys(needs_gradient):
 @has_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_torchscript():
-    @torch.jit.script
-    def product(a, b):
-        return torch.einsum("ik,kj->ij", a, b) + a @ b + F.linear(a, b.t())
+    def program(device):  # from its second call, a script would be optimized
+        @torch.jit.script
+        def product(a, b):
+            return torch.einsum("ik,kj->ij", a, b) + a @ b + F.linear(a, b.t())
 
-    with torch.jit.optimized_execution(False):
-        assert_repaired(lambda d: derivatives(product, d, (16, LONG), (LONG, 16)))
+        return [derivatives(product, device, (16, 16), (16, LONG)) for _ in range(3)]
+
+    assert_repaired(program)
+
+
+@has_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["mm", "linear", "addmm", "einsum"])
+def test_a_trace(name):
+    def program(device):
+        a, b = (torch.rand(shape).to(device) for shape in ((16, LONG), (LONG, 16)))
+        traced = torch.jit.trace(PRODUCTS[name], (a, b), check_trace=False)
+        return derivatives(traced, device, a.shape, b.shape)
+
+    assert_repaired(program)
+
+
+@pytest.mark.slow
+def test_an_exported_layer_keeps_a_dynamic_batch():
+    enable_alone("kernel_bugs")
+    layer, batch = nn.Linear(16, 16).to("mps"), {0: torch.export.Dim("batch")}
+    exported = torch.export.export(layer, (torch.ones(5, 3, 16).to("mps"),), dynamic_shapes=[batch])
+    x = torch.rand(7, 3, 16).to("mps")
+    same(exported.module()(x), layer(x).detach().cpu())
+
+
+MAPPED = {
+    "linear": lambda x, w: torch.vmap(lambda row: F.linear(row, w))(x),
+    "mv": lambda x, w: torch.vmap(lambda row: w @ row)(x),
+    "gradient": lambda x, w: torch.vmap(torch.func.grad(lambda row: (w @ row).square().sum()))(x),
+    "cell": lambda x, w: torch.rnn_relu_cell(x, x, w, w),
+}
+
+
+@pytest.mark.parametrize("name", MAPPED)
+def test_rows_that_no_wrapper_sees(name):
+    assert_repaired(lambda d: derivatives(MAPPED[name], d, (LONG, 16), (16, 16)))
+
+
+def test_a_small_alpha_keeps_a_half_sum_finite_and_a_zero_beta_keeps_its_gradient():
+    enable_alone("kernel_bugs")
+    a = torch.full((16, LONG), 4.0, dtype=torch.float16, device="mps")
+    addend = a.new_ones(16).requires_grad_()
+    mean = torch.addmm(addend, a, a.t(), beta=0, alpha=1 / LONG)
+    mean.sum().backward()
+    same([mean, addend.grad], [torch.full((16, 16), 16.0), torch.zeros(16)], rtol=2e-3)
+    assert mean.dtype is torch.float16
 
 
 @pytest.mark.slow
@@ -147,6 +194,12 @@ def test_a_mistake_gets_torchs_error():
     for product in (torch.mm, torch.matmul, lambda a, b: F.linear(a, b.t())):
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             product(a, a)
+    with pytest.raises(RuntimeError):
+        a.new_ones(16).addmm_(a, a.t())
+    with pytest.raises(RuntimeError):
+        torch.mm(a, a.t(), out=a.new_empty(0, dtype=torch.float16))
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        torch.matmul(a.clone().requires_grad_(), a.t(), out=a.new_empty(0))
 
 
 @pytest.mark.simulator

@@ -46,11 +46,14 @@ class Call:
             self._named = operands.bind(self.op, self.args, self.kwargs)
         return self._named
 
+    @property
+    def is_in_place(self) -> bool:
+        return _is_in_place(operands.name_of(self.function))
+
     def deliver(self, results: Any) -> Any:
         """Return results as the op would: in place, in its `out=` tensors, or as they are."""
         outputs = operands.outputs(self.function, self.args, self.kwargs)
-        is_in_place = _is_in_place(operands.name_of(self.function))
-        if not (targets := self.args[:1] if is_in_place else outputs):
+        if not (targets := self.args[:1] if self.is_in_place else outputs):
             return results
         written = tuple(map(operands.write, targets, operands.tensors(results)))
         return written if len(written) > 1 else written[0]
@@ -243,7 +246,7 @@ class Guard:
                 except Exception:
                     broken = test
         if passed or self.always_asks or "out" in kwargs:  # a retry must save what is written
-            passed = passed if passed and _are_dense_on_mps(args, kwargs) else ()
+            passed = passed if passed and refusals.is_on_mps(args, kwargs) else ()
             rows = [r for r in self.rows if (r.precheck in passed if r.precheck else r.when)]
             return self._ask(rows, function, *args, **kwargs)
         try:
@@ -288,11 +291,6 @@ def _any_of(tests: tuple[Function, ...]) -> Function:
 
 def _is_in_place(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__")
-
-
-def _are_dense_on_mps(args: Args, kwargs: Kwargs) -> bool:
-    found = operands.tensors((args, kwargs))
-    return all(t.is_mps and t.layout is torch.strided and not t.is_nested for t in found)
 
 
 def _are_real_on_mps(args: Args, kwargs: Kwargs) -> bool:

@@ -6,7 +6,6 @@ by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
 
 import threading
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -98,7 +97,7 @@ def _on_device(
 ) -> Any:
     outs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
     # A decomposition computes in its operands' dtype, as a kernel does.
-    with torch.autocast("mps", enabled=False) if quirks.is_autocasting() else nullcontext():
+    with quirks.without_autocast():
         result = decomposition(*args, **{k: v for k, v in kwargs.items() if k not in outs})
     side_outputs = {id(t) for t in operands.side_outputs(op, args, kwargs)}
     if targets := [t for t in operands.targets(op, args, kwargs) if id(t) not in side_outputs]:

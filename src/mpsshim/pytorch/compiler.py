@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mpsshim.pytorch.internals import Part, Place, find, place, require
+from mpsshim.pytorch import operands
+from mpsshim.pytorch.internals import Part, Place, find, place, require, without_torch_function
 
 PART: Part = "exact float64 in torch.compile"
 MODULE = "torch._dynamo"
@@ -61,6 +62,11 @@ def never_compile(function: Callable[..., Any]) -> None:
 def is_symbolic(t: Tensor) -> bool:
     """Whether this is one of the tensors without values that the compiler traces with."""
     return isinstance(t, (_FakeTensor, _FunctionalTensor))
+
+
+def has_real_mps_tensor(values: Any) -> bool:
+    with without_torch_function():
+        return any(t.is_mps and not is_symbolic(t) for t in operands.tensors(values))
 
 
 def forget_value(t: Tensor) -> None:

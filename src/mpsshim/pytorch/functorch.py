@@ -6,6 +6,8 @@ from mpsshim.pytorch.internals import Part, find, is_transforming, place
 
 PART: Part = "exact float64 in torch.func"
 
+# Runs the function of a `vmap`, on its flattened arguments.
+FLAT_VMAP = place("vmap", "_functorch.vmap:_flat_vmap")
 # Each puts a transform's wrapper on its first argument, or takes one off.
 WRAPS_AND_UNWRAPS = [
     place(PART, f"{module}:{name}")

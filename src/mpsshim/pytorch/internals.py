@@ -26,6 +26,7 @@ Part = Literal[
     "the precision check",
     "checkpoints",
     "TorchScript",
+    "vmap",
     "dispatch modes",
     "decompositions",
     "other packages' ops",

@@ -1,9 +1,11 @@
 """Private functions that the workarounds for faulty kernels call or wrap."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+Answer = TypeVar("Answer")
 
 # Paths under `torch` of what the losses in `nn.functional` call.
 REGRESSION_LOSSES = "_C._nn.mse_loss _C._nn.smooth_l1_loss _C._nn.huber_loss"
@@ -12,7 +14,7 @@ NLL_LOSSES = "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd"
 is_jit_tracing = getattr(torch._C, "_is_tracing", bool)
 
 
-def untraced(test: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+def untraced(test: Callable[..., Answer], /, *args: Any, **kwargs: Any) -> Answer:
     """Ask a question about sizes, which under `torch.jit.trace` are tensors that warn of it."""
     if not is_jit_tracing():
         return test(*args, **kwargs)

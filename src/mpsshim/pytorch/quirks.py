@@ -3,6 +3,7 @@
 The version ranges of faulty kernels stand in their rows, in `kernel_limits` and `kernel_bugs`.
 """
 
+import contextlib
 import functools
 import re
 
@@ -37,6 +38,10 @@ def autocast_supports_mps() -> bool:
 
 def is_autocasting() -> bool:
     return autocast_supports_mps() and torch.is_autocast_enabled("mps")
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    return torch.autocast("mps", enabled=False) if is_autocasting() else contextlib.nullcontext()
 
 
 def mps_has_bfloat16() -> bool:

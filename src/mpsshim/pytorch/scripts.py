@@ -21,6 +21,7 @@ DEEPCOPY = place("TorchScript", "jit:RecursiveScriptModule.__deepcopy__")
 _module_contents = find("TorchScript", ":_C._jit_debug_module_iterators")
 _parse_schema = find("TorchScript", ":_C.parse_schema")
 _takes_numbers = find("TorchScript", ":_C._should_allow_numbers_as_tensors")
+unoptimized = functools.partial(find("TorchScript", "jit:optimized_execution"), False)
 
 DOUBLE_CODES = (7, 10)  # in a graph a dtype is a number; these are float64 and complex128
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::fork", "prim::ModuleContainerIndex")

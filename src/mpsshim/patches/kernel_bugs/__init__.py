@@ -13,6 +13,7 @@ from mpsshim.patches.kernel_bugs import (
     convolutions,
     copies,
     draws,
+    hidden_calls,
     inner_calls,
     linear,
     long_products,
@@ -21,7 +22,6 @@ from mpsshim.patches.kernel_bugs import (
     products,
     strides,
     threads,
-    torchscript,
     values,
     variances,
 )
@@ -38,7 +38,8 @@ ROWS = tuple(row for job in _JOBS for row in job.ROWS)
 def apply(edits: Edits) -> None:
     applied = workarounds.install(edits, ROWS)
     edits.optional("inner calls", lambda inner: inner_calls.install(inner, applied))
-    internals.optional(edits, "TorchScript", torchscript.install)
+    internals.optional(edits, "TorchScript", hidden_calls.cover_scripts)
+    internals.optional(edits, "vmap", hidden_calls.cover_vmap)
     if edits.forced or quirks.threads_can_crash():
         threads.install(edits)
 

@@ -13,6 +13,7 @@ from mpsshim.ops.workarounds import Call, Workaround
 from mpsshim.patches.kernel_bugs import batches, inner_calls, long_products, remedies
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, HALVES
 from mpsshim.pytorch import internals, kernels, quirks
+from mpsshim.pytorch.private_calls import is_jit_tracing
 
 MAX_SCORES = 2**30 - 1  # in float32, under the 2^32 bytes that some releases of macOS allow
 _ATTENTION = "nn.functional.scaled_dot_product_attention"
@@ -80,14 +81,17 @@ def _with_explicit_mask(call: Call) -> Any:
 
 
 def _unexpanded(mask: Tensor) -> Tensor:
+    if is_jit_tracing():  # a later mask may not be expanded
+        return mask
     return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
 
 
 def _with_zeros_in_masked_rows(call: Call) -> Any:
     """To look whether there is such a row would be a wait."""
     output, mask = remedies.again(call), _unexpanded(call.named["attn_mask"])
-    has_a_key = (mask if mask.dtype is torch.bool else mask != -torch.inf).any(-1, keepdim=True)
-    return torch.where(has_a_key, output, 0.0)
+    if mask.dtype is not torch.bool:  # in autocast's float16, a mask of -1e9 is infinite
+        mask = (mask.to(output.dtype) if quirks.is_autocasting() else mask) != -torch.inf
+    return torch.where(mask.any(-1, keepdim=True), output, 0.0)
 
 
 def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:

@@ -43,7 +43,8 @@ def _in_smaller_batches(call: Call) -> Tensor:
 
 def _is_plain_3d(call: Call) -> bool:
     x, weight = call.named["input"], call.named["weight"]
-    return x.dim() == weight.dim() == 5 and x.numel() > 0 and not call.named["transposed"]
+    has_floats = x.numel() > 0 and x.is_floating_point()
+    return x.dim() == weight.dim() == 5 and has_floats and not call.named["transposed"]
 
 
 def _by_planes(call: Call) -> Tensor:

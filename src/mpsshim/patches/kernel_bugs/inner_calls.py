@@ -10,7 +10,7 @@ from typing import Any
 from mpsshim.ops.workarounds import Call, Guard, Workaround
 from mpsshim.patching import facts, pause
 from mpsshim.patching.edits import Edits
-from mpsshim.pytorch import internals, kernels
+from mpsshim.pytorch import internals, kernels, quirks
 
 _KEY = "TESTING_ONLY_GenericWrapper"  # free, and above autocast and autograd, as a wrapper is
 _taken: dict[str, Any] = {}  # the key, while its kernels are registered
@@ -28,8 +28,12 @@ def covered() -> AbstractContextManager[object]:
 
 def cover(call: Call) -> Any:
     """The remedy for a function that only calls the faulty ones."""
-    with covered():
-        return call.native(*call.args, **call.kwargs)
+    if call.kwargs.get("out") is None:
+        with covered():
+            return call.native(*call.args, **call.kwargs)
+    # torch would call the `out=` overloads, which have no remedy. Autocast passes over them too.
+    with covered(), quirks.without_autocast():
+        return call.deliver(call.native(*call.args, **{**call.kwargs, "out": None}))
 
 
 def _register(rows: list[Workaround], edits: Edits) -> None:

@@ -43,7 +43,7 @@ def _meets_long_sum(is_faulty: Callable[[int], bool], call: Call) -> bool:
     x, weight = call.named["input"], call.named["weight"]
     if x.dim() < 2 or weight.dim() != 2 or x.size(-1) != weight.size(1):
         return False
-    sizes = (x.shape[:-1].numel(), x.size(-1), weight.size(0))
+    sizes = (prod(x.shape[:-1]), x.size(-1), weight.size(0))
     return long_products.meets_fault(x, weight, sizes, is_faulty)
 
 

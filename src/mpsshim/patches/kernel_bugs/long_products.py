@@ -17,6 +17,7 @@ from mpsshim.ops.workarounds import Call, Workaround, functions_named
 from mpsshim.patches.kernel_bugs import inner_calls
 from mpsshim.patches.kernel_bugs.remedies import GITHUB, needs_gradient
 from mpsshim.pytorch import operands, quirks
+from mpsshim.pytorch.private_calls import untraced
 
 LONG = 32767
 _TILED = 16  # a thinner product takes another kernel
@@ -50,7 +51,7 @@ def meets_fault(
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, from products that have no long sum, in backward either."""
-    (rows, inner), columns = a.shape[-2:], b.size(-1)
+    (rows, inner), columns = untraced(lambda: (a.shape[-2:], b.size(-1)))
     if _is_long(inner):
         products = map(multiply, _parts(a, -1), _parts(b, -2))
         first = next(products)
@@ -63,7 +64,7 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _parts(t: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return t.chunk(math.ceil(t.size(dim) / (LONG - 1)), dim)
+    return t.chunk(math.ceil(untraced(t.size, dim) / (LONG - 1)), dim)
 
 
 def _has_long_axis(*args: Any, **kwargs: Any) -> bool:
@@ -102,19 +103,47 @@ def _meets(rank: int, is_faulty: Callable[[int], bool], call: Call) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.dim() == b.dim() == rank):
         return False  # a deprecated signature, or a mistake
     do_fit = (a.shape[:-2], a.size(-1)) == (b.shape[:-2], b.size(-2))
-    return do_fit and meets_fault(a, b, (a.size(-2), a.size(-1), b.size(-1)), is_faulty)
+    sizes = (a.size(-2), a.size(-1), b.size(-1))
+    if not (do_fit and meets_fault(a, b, sizes, is_faulty)) or call.named.get("alpha") == 0:
+        return False
+    shape = (*(() if call.name == "aten::addbmm" else a.shape[:-2]), sizes[0], sizes[2])
+    return _is_allowed(call) and not (call.is_in_place and call.args[0].shape != shape)
+
+
+def _writes(call: Call) -> bool:
+    """Whether the result goes into a given tensor. Autocast leaves such a call alone."""
+    return call.is_in_place or call.kwargs.get("out") is not None
+
+
+def _is_allowed(call: Call) -> bool:
+    """Whether torch takes these dtypes, and this `out`. If not, it says what is wrong."""
+    given = list(operands.tensors((call.args, call.kwargs)))
+    if call.kwargs.get("out") is not None and any(map(needs_gradient, given)):
+        return False
+    return len({t.dtype for t in given}) == 1 or (quirks.is_autocasting() and not _writes(call))
 
 
 def _in_parts(call: Call) -> Any:
-    result, named = multiply(*_factors(call)), call.named
+    (a, b), alpha = _factors(call), call.named.get("alpha", 1)
+    is_cast = quirks.is_autocasting() and not _writes(call)
+    dtype = torch.get_autocast_dtype("mps") if is_cast else a.dtype
+    working = dtype if alpha == 1 else torch.float32  # a half might overflow before it is scaled
+    with quirks.without_autocast():
+        result = multiply(a.to(working), b.to(working))
     if call.name == "aten::addbmm":
         result = result.sum(0)
-    if named.get("alpha", 1) != 1:
-        result = result * named["alpha"]
-    if named.get("beta", 0) != 0:
-        addend = named["self" if "self" in named else "input"].to(result.dtype).expand_as(result)
-        result = result.add(addend, alpha=named["beta"])
-    return call.deliver(result)
+    if alpha != 1:
+        result = result * alpha
+    if (beta := call.named.get("beta")) is not None:
+        addend = call.named["self" if "self" in call.named else "input"].to(working)
+        if beta == 0:  # its NaNs are ignored, but it gets a gradient
+            addend = addend.clone().zero_()
+        result = result.add(addend.expand_as(result), alpha=beta)
+    return call.deliver(result.to(dtype))
+
+
+def _may_be_covered(call: Call) -> bool:
+    return quirks.may_be_m1_or_m2() and (not _writes(call) or _is_allowed(call))
 
 
 OF_BATCHES = Workaround(
@@ -134,7 +163,7 @@ _of_composite = partial(
     dataclasses.replace,
     OF_BATCHES,
     name="long_product long_batched_product",
-    when=lambda call: quirks.may_be_m1_or_m2(),
+    when=_may_be_covered,
     remedy=inner_calls.cover,
     records_itself=True,
 )
@@ -156,7 +185,8 @@ ROWS = (
         functions="matmul linalg.matmul Tensor.matmul Tensor.__matmul__", precheck=_has_long_matrix
     ),
     _of_composite(
-        functions="einsum tensordot linalg.multi_dot "
+        functions="einsum tensordot linalg.multi_dot chain_matmul "
+        + "gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell "
         + functions_named("inner", "cov", "corrcoef"),
         precheck=_has_large_operand,
     ),

@@ -100,7 +100,7 @@ def _is_not_autocast(call: Call) -> bool:
 def _promoted(call: Call) -> Tensor:
     x, target = call.named["self"], call.named["target"]
     dtype = torch.result_type(x, target)
-    loss: Tensor = remedies.again(call, self=x.to(dtype), target=target.to(dtype))
+    loss: Tensor = remedies.again(call, self=x.to("mps", dtype), target=target.to("mps", dtype))
     return loss.to(x.dtype) if call.name == "aten::huber_loss" else loss  # as on the CPU
 
 

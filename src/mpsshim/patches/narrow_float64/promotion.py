@@ -18,7 +18,7 @@ from mpsshim.dtypes import modes, policy, scalars
 from mpsshim.dtypes.entry import operators, values
 from mpsshim.dtypes.entry.values import LARGEST, SMALLEST
 from mpsshim.dtypes.request import DOUBLES
-from mpsshim.ops import cpu_fallback, refusals
+from mpsshim.ops import cpu_fallback
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.facts import (
     EXACT_WAS_SELECTED,
@@ -146,14 +146,19 @@ def _divide(divide: Function, t: Tensor, /, other: Any, rounding_mode: str | Non
 
 
 def _compare(compare: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Make `loss < best` on the CPU if MPS refuses it. Narrowed, a near tie would go the wrong way."""
-    try:
-        return compare(*args, **kwargs)
-    except RuntimeError as error:
-        has_scalar = any(t.is_cpu and t.dtype in DOUBLES for t in operands.tensors((args, kwargs)))
-        if not (has_scalar and policy.is_refusal(error) and refusals.is_on_mps(args, kwargs)):
-            raise
-    return cpu_fallback.on_cpu(compare, args, kwargs, _PATCH, "it compares in float64")
+    """Make `loss < best` on the CPU, as MPS refuses it. Narrowed, a near tie would go the wrong way."""
+    pair = (*args, *(value for name, value in kwargs.items() if name != "out")) if kwargs else args
+    if len(pair) == 2 and isinstance(pair[1], Tensor) and _are_compared_as_doubles(*pair):
+        return cpu_fallback.on_cpu(compare, args, kwargs, _PATCH, "it compares in float64")
+    return compare(*args, **kwargs)
+
+
+def _are_compared_as_doubles(a: Any, b: Tensor) -> bool:
+    if not isinstance(a, Tensor) or has_torch_function((a, b)) or a.is_mps == b.is_mps:
+        return False
+    scalar = b if a.is_mps else a
+    is_double_scalar = scalar.dtype in DOUBLES and scalar.is_cpu and scalar.dim() == 0
+    return is_double_scalar and torch.result_type(a, b) in DOUBLES
 
 
 def _multiply_reflected(multiply: Function, t: Tensor, /, other: Any) -> Any:
