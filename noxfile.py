@@ -18,6 +18,7 @@ nox.options.sessions = ["tests"]
 # The oldest and the newest are the limits that the README claims.
 TORCH_RELEASES = ("2.4.1", "2.5.1", "2.7.1", "2.9.1", "2.13.0", "2.16.0")
 WITH_THEIR_TESTS = ("2.5.1", "2.7.1")  # conda-forge's packages of these carry PyTorch's tests
+WITH_TORCH_SCATTER = "2.7.1"  # conda-forge has built it for this release; PyPI has only its source
 
 MAIN = Path(".venv")
 PINNED = "constraints/pinned.txt"
@@ -128,6 +129,7 @@ def _release_environment(session: nox.Session, release: str) -> Path:
             session.run(
                 *("micromamba", "create", "--yes", "--prefix", folder.resolve()),
                 *("--channel", "conda-forge", "python=3.10", "pip", f"pytorch={release}=cpu*"),
+                *(["pytorch_scatter"] if release == WITH_TORCH_SCATTER else []),
                 silent=True,  # nox prints the output of a command that fails
             )
         except nox.command.CommandFailed:

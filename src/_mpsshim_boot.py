@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import sys
 
-from _mpsshim_env import switch, warn
+from _mpsshim_env import CUDA_ONLY, switch, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,6 +40,10 @@ def _after_torch() -> None:
         mpsshim_simulator.start_if_asked()
         # So that `from mpsshim.simulator import fault` leaves the shim off.
         sys.modules.setdefault("mpsshim.simulator", mpsshim_simulator)
+    _start_shim()
+
+
+def _start_shim() -> None:
     if _shim_wanted:
         try:
             import mpsshim  # noqa: F401
@@ -48,21 +52,29 @@ def _after_torch() -> None:
 
 
 class _Finder:
-    """Gives torch's spec a loader that tells us when the import is done."""
+    """Gives torch's spec a loader that tells us when the import is done.
+
+    A package for CUDA may be imported before torch, and needs the shim for its stand-in or its hint.
+    """
 
     busy = False  # finders run under the interpreter's import lock
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self.busy or name in sys.modules:
+        if name != "torch" and name not in CUDA_ONLY:
+            return None
+        if self.busy or name in sys.modules or "torch" in sys.modules:
             return None
         import importlib.util
 
         self.busy = True
         try:
             spec = importlib.util.find_spec(name)
+            if spec is None and name != "torch":
+                _start_shim()
+                spec = importlib.util.find_spec(name)
         finally:
             self.busy = False
-        if spec and spec.loader:
+        if name == "torch" and spec and spec.loader:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 

@@ -19,6 +19,13 @@ SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
+# Packages that need NVIDIA's GPUs: those that have a stand-in, and some that have none.
+STAND_INS = ("flash_attn", "xformers", "triton")
+CUDA_ONLY = (
+    *STAND_INS,
+    *("mamba_ssm", "causal_conv1d", "apex", "deepspeed", "transformer_engine", "tinycudann"),
+    *("cupy", "pycuda", "nvdiffrast", "flash_attn_interface", "flashinfer", "sageattention"),
+)
 
 _warned: set[str] = set()
 

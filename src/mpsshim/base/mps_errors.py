@@ -29,6 +29,10 @@ REFUSED_INPUT = (
     r"|scatter_reduce\(amin/amax\) on int64|(var|std) does not support automatic differentiation"
 )
 OUT_OF_MEMORY = r"MPS.*out of memory|Invalid buffer size: |CommandBufferCallbackErrorOutOfMemory"
+NOT_COMPILED = (
+    r"Unknown device for graph fuser|Device mps not supported|Unsupported device type: mps"
+    r"|_mps_compileShader|Metal shaders"
+)
 KERNEL_BUG = r"view size is not compatible|for MPS does not support dropout"
 GENERATOR = (
     r"Expected a 'mps(:0)?' (device type for generator|generator device) but found 'cpu'"
@@ -52,6 +56,7 @@ NO_CUDA = (
     r"|Found no NVIDIA driver|No CUDA GPUs are available|[Cc]annot initialize CUDA|without ATen_cuda"
     r"|not linked with support for cuda|type torch\.cuda\.\w+ not available|from the 'CUDA' backend"
     r"|Tried to instantiate dummy base class|has no attribute '_cuda_|Cannot access accelerator device"
+    r"|doesn't have NCCL built in|ProcessGroupNCCL is only supported with GPUs"
 )
 # Errors of the CPU and of libraries, which float32 in place of float64 can cause.
 AFTER_NARROWING = (

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar, get_args
 
+from _mpsshim_env import CUDA_ONLY as CUDA_ONLY
+from _mpsshim_env import STAND_INS as STAND_INS
 from _mpsshim_env import SWITCHES, nearest, warn, warn_of_value
 from _mpsshim_env import read as read
 from _mpsshim_env import switch as switch
@@ -65,6 +67,11 @@ VARIABLES = (
         "MPSSHIM_CONTIGUOUS_OPS",
         "op names, with commas between them",
         "These ops stay on MPS and get fresh contiguous operands. This needs one of the same patches.",
+    ),
+    Variable(
+        "MPSSHIM_STAND_INS",
+        "a list of flash_attn, xformers and triton, or 1 for all",
+        "Each of these packages that is absent is supplied, in plain PyTorch.",
     ),
     Variable(
         "MPSSHIM_SIMULATE",
@@ -130,15 +137,24 @@ def log_level() -> LogLevel:
 
 def strict(kind: StrictKind) -> bool:
     """Whether `MPSSHIM_STRICT` forbids this kind of event."""
-    kinds: set[str] = set()
-    for word in map(str.lower, words("MPSSHIM_STRICT")):
-        if word in STRICT_KINDS:
-            kinds.add(word)
+    return kind in _several("MPSSHIM_STRICT", STRICT_KINDS)
+
+
+def stand_ins() -> list[str]:
+    return _several("MPSSHIM_STAND_INS", STAND_INS)
+
+
+def _several(name: str, choices: tuple[str, ...]) -> list[str]:
+    """The choices that a list names, in any case and with `-` for `_`. `1` and `all` name all."""
+    chosen: set[str] = set()
+    for word in (word.lower().replace("-", "_") for word in words(name)):
+        if word in choices:
+            chosen.add(word)
         elif word == "all" or SWITCHES.get(word):
-            kinds.update(STRICT_KINDS)
+            chosen.update(choices)
         elif word not in SWITCHES:
-            warn_of_value("MPSSHIM_STRICT", word, (*STRICT_KINDS, "1", "0"))
-    return kind in kinds
+            warn_of_value(name, word, (*choices, "1", "0"))
+    return [choice for choice in choices if choice in chosen]
 
 
 def words(name: str) -> list[str]:
@@ -169,6 +185,7 @@ def check(patches: Iterable[str]) -> None:
     log_level()
     float64_mode()
     strict("patches")
+    stand_ins()
 
 
 def _choice(name: str, choices: tuple[Choice, ...], on: Choice, off: Choice) -> Choice | None:

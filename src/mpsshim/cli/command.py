@@ -41,7 +41,8 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         "run a script as python would, with mpsshim on",
         usage="mpsshim run [options] (script.py | -m module) [args ...]",
-        epilog='mpsshim does not choose the device: the script must ask for "mps".',
+        epilog='mpsshim does not choose the device: the script must ask for "mps" or, with '
+        '--cuda, for "cuda".',
         allow_abbrev=False,
     )
     _add_run_options(run, report="write every change to this file, as JSON")
@@ -49,8 +50,8 @@ def _parser() -> argparse.ArgumentParser:
         "compare",
         "run a script on the GPU and on the CPU, and say whether they agree",
         usage="mpsshim compare [options] (script.py | -m module) [args ...]",
-        epilog='The script must ask for "mps". The exit status is 0 if they agree, 1 if they '
-        "differ, and 2 if there is no verdict.",
+        epilog='The script must ask for "mps" or, with --cuda, for "cuda". The exit status is 0 if '
+        "they agree, 1 if they differ, and 2 if there is no verdict.",
         allow_abbrev=False,
     )
     job = "stop each run after this many optimizer steps: 50 by default, or all"
@@ -70,6 +71,7 @@ def _add_run_options(run: argparse.ArgumentParser, report: str) -> None:
         "narrows except where a library is known to need float64",
     )
     for flag, job in (
+        ("--cuda", "run code that was written for CUDA on Apple's GPU"),
         ("--heal", "check the GPU against the CPU, and repair what is wrong"),
         ("--verify", "find the first operation that is wrong or makes a NaN"),
         ("--strict", "stop at damaged values, a CPU fallback or a failed patch"),

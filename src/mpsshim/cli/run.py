@@ -47,7 +47,7 @@ def program_of(options: argparse.Namespace) -> list[str]:
 
 def variables_of(options: argparse.Namespace) -> dict[str, str]:
     variables = {"MPSSHIM": "0" if settings.all_off() else "1"}
-    for flag in ("simulate", "strict", "heal", "verify"):
+    for flag in ("simulate", "strict", "cuda", "heal", "verify"):
         if getattr(options, flag):
             variables[f"MPSSHIM_{flag.upper()}"] = "1"
     if options.float64 is not None:
@@ -61,6 +61,7 @@ def variables_of(options: argparse.Namespace) -> dict[str, str]:
         for name in " ".join(lists).lower().replace("-", "_").replace(",", " ").split():
             if name not in patches:
                 options.error(f"no patch is called {name}; did you mean {nearest(name, patches)}?")
-            if variables.setdefault(settings.variable_of(name), mode) != mode:
+            chosen = variables.setdefault(settings.variable_of(name), mode)
+            if (chosen == "off") != (mode == "off"):
                 options.error(f"{name} is both enabled and disabled")
     return variables

@@ -9,7 +9,7 @@ from mpsshim.recording import formatting
 CRASHED = "The run on the {} stopped with an error."
 GPU_UNUSED = (
     'The program never used the GPU. mpsshim does not choose the device: ask for "mps" or, in code '
-    "written for CUDA, set MPSSHIM_CUDA=1."
+    "written for CUDA, add --cuda, or set MPSSHIM_CUDA=1."
 )
 NOTHING_FROM_GPU = (
     "The GPU was never used for anything that was compared: its models stayed on the CPU, or "

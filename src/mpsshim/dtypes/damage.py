@@ -54,7 +54,8 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None, may_raise: bool) -> 
     frame = callsites.frames()[0]
     # A line may hold several calls, and a later cell may give one of them other data.
     call = (sites, frame and (frame.f_code, frame.f_lasti), shell.cells_run())
-    if (strict or call not in _warned) and (problem := _damage(t.cpu(), cast.cpu())):
+    if (strict or call not in _warned) and (found := _damage(t.cpu(), cast.cpu())):
+        kind, problem = found
         where, user = (formatting.whole(f"{file}:{line}") for file, line in sites)
         where += f" (called from {user})" if user != where else ""
         target = str(dtype).removeprefix("torch.")
@@ -65,7 +66,7 @@ def _check(t: Tensor, dtype: torch.dtype, name: str | None, may_raise: bool) -> 
         if strict:
             raise StrictError(f"MPSSHIM_STRICT=precision: {message}")
         warning_frames.warn_at(frame, message, PrecisionWarning)
-        events.record("narrow_float64", "note", what, advice=advice, message="damaged", sites=sites)
+        events.record("narrow_float64", "note", what, advice=advice, message=kind, sites=sites)
         _warned.add(call)
     return cast
 
@@ -123,16 +124,21 @@ def is_small(cast: Tensor, limit: int = EXACT_INTEGERS) -> bool:
     return bool(low > -limit and high < limit)
 
 
-def _damage(wide: Tensor, narrow: Tensor) -> str | None:
+def _damage(wide: Tensor, narrow: Tensor) -> tuple[str, str] | None:
+    """The name of the summary's message for the worst damage, and an example of it."""
     if narrow.is_complex():
         narrow = torch.view_as_real(narrow.resolve_conj())
         wide = torch.view_as_real(wide.resolve_conj().to(torch.complex128))
-    for lost, outcome in (
-        (wide.isfinite() & narrow.isinf(), "infinity"),
-        ((wide != 0) & (narrow == 0), "zero"),
-    ):
-        if lost.any():
-            return f"turns {wide[lost][0].item()!r} into {outcome}"
+    if (lost := wide.isfinite() & narrow.isinf()).any():
+        return "damaged", f"turns {wide[lost][0].item()!r} into infinity"
+    if collision := _collision(wide, narrow):
+        return "damaged", collision
+    if (lost := (wide != 0) & (narrow == 0)).any():
+        return "underflow", f"turns {wide[lost][0].item()!r} into zero"
+    return None
+
+
+def _collision(wide: Tensor, narrow: Tensor) -> str | None:
     large = (narrow.abs() >= EXACT_INTEGERS) & (narrow.abs() <= _LARGEST_ID)
     values = wide[large].unique()
     whole = values[values == values.round()]

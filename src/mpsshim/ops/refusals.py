@@ -58,11 +58,11 @@ def _attempt(
 ) -> Any:
     if native is None:
         return cpu_fallback.on_cpu(function, args, kwargs, patch, "no MPS kernel")
-    saved = _save_overwritten_inputs(function, args, kwargs) if may_write else ()
+    saved = save_overwritten_inputs(function, args, kwargs) if may_write else ()
     try:
         return native(*args, **kwargs)
     except ERRORS as error:
-        if not _is_repairable(error, args, kwargs):
+        if not is_repairable(error, args, kwargs):
             raise
     return repair(patch, function, native, args, kwargs, saved)
 
@@ -71,14 +71,14 @@ def repair(
     patch: str, function: Function, native: Function, args: Args, kwargs: Kwargs, saved: Saved = ()
 ) -> Any:
     """Make a refused call again, on contiguous copies and failing that on the CPU."""
-    _restore(saved)
+    restore(saved)
     if not contiguous.are_plain(args, kwargs):
         try:
             result = mapping.call_on_copies(function, args, kwargs, contiguous.fresh, via=native)
         except ERRORS as error:
-            if not _is_repairable(error, args, kwargs):
+            if not is_repairable(error, args, kwargs):
                 raise
-            _restore(saved)
+            restore(saved)
         else:
             what = f"{operands.name_of(function)} ran on contiguous copies ({_WHY})"
             events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
@@ -86,14 +86,14 @@ def repair(
     return cpu_fallback.on_cpu(cpu_forms.of(function), args, kwargs, patch, _WHY)
 
 
-def _is_repairable(error: Exception, args: Args, kwargs: Kwargs) -> bool:
+def is_repairable(error: Exception, args: Args, kwargs: Kwargs) -> bool:
     is_final = isinstance(error, StrictError) or errors.is_device_failure(error)
     return not is_final and is_on_mps(args, kwargs)
 
 
 def is_repairable_function(error: Exception, args: Args, kwargs: Kwargs) -> bool:
     """Whether to repair a wrapped function's call. None is known to refuse floating point."""
-    return not is_floating_point(args, kwargs) and _is_repairable(error, args, kwargs)
+    return not is_floating_point(args, kwargs) and is_repairable(error, args, kwargs)
 
 
 def is_floating_point(args: Args, kwargs: Kwargs) -> bool:
@@ -103,7 +103,7 @@ def is_floating_point(args: Args, kwargs: Kwargs) -> bool:
         return first is None or (first.is_floating_point() and kwargs.get("dtype") is None)
 
 
-def _save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> Saved:
+def save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> Saved:
     """Copy the inputs that a failed attempt may write over."""
     if not (targets := operands.targets(function, args, kwargs)):
         return ()
@@ -114,6 +114,6 @@ def _save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> 
     return [(t.data, t.data.clone()) for t in at_risk if t.is_mps]
 
 
-def _restore(saved: Saved) -> None:
+def restore(saved: Saved) -> None:
     for target, values in saved:
         target.copy_(values)

@@ -74,7 +74,12 @@ BUILT_IN = (
         "memory",
         "GPU memory that many shapes have piled up is given back, and a full GPU is warned of",
     ),
-    _patch("gpu_use", "watches whether the run uses the GPU, so that the summary can say"),
+    _patch(
+        "compile",
+        "a graph that torch.compile or TorchScript's fuser cannot compile for MPS runs uncompiled",
+        errors=mps_errors.NOT_COMPILED,
+    ),
+    _patch("gpu_use", "watches where the run works and how it ends, so that the summary can say"),
     _patch("grad_scaler", "GradScaler works on MPS", versions="<2.8"),
     _library(
         "nflows",

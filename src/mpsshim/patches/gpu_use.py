@@ -1,9 +1,10 @@
-"""Watch whether the run uses the GPU, so that the summary can say. It changes no result.
+"""Watch where the run works and how it ends, so that the summary can say. It changes no result.
 
 The shim does not choose the device, and some libraries choose the CPU on a Mac unless they are told
 otherwise: scvi-tools 1.4 does so for `accelerator="auto"`. Such a run would end without a word.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +15,20 @@ from mpsshim.base import settings
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import backward_engine, first_use, internals
-from mpsshim.recording import events, gpu_use
+from mpsshim.pytorch import backward_engine, first_use, internals, private_calls
+from mpsshim.recording import callers, ending, events, gpu_use
+
+_PRODUCTS = ("matmul", "mm", "bmm", "einsum", "conv1d", "conv2d", "conv3d", "lstm", "gru")
 
 
 def apply(edits: Edits) -> None:
     first_use.watch(edits)
     edits.when(facts.TENSOR_IS_ON_GPU, lambda edits: edits.record("note", gpu_use.MADE_TENSOR))
     edits.optional("training", _watch_training)
+    edits.when(facts.TENSOR_IS_ON_GPU, lambda edits: edits.until(facts.GPU_COMPUTED, _watch_work))
+    edits.when(facts.GPU_COMPUTED, lambda edits: edits.record("note", gpu_use.COMPUTED_ON_GPU))
+    edits.until(facts.GPU_COMPUTED, _watch_cuda)
+    edits.wrap(sys, "exit", _exit)
     if gpu_use.always_watched is None:
         gpu_use.always_watched = settings.mode(gpu_use.PATCH) != "off"
     edits.on_undo(lambda: setattr(gpu_use, "always_watched", False))
@@ -30,6 +37,50 @@ def apply(edits: Edits) -> None:
 def probe() -> None:
     torch.ones((), requires_grad=True).backward()
     assert gpu_use.trained_on_cpu_alone(events.notes()), "training on the CPU goes unnoticed"
+
+
+def _watch_work(edits: Edits) -> None:
+    """Wait for the first layer or product on the GPU. To see every op would slow them all."""
+    edits.wrap(torch.nn.functional, "linear", _note_work)
+    edits.wrap(Tensor, "__matmul__", _note_work)
+    for name in _PRODUCTS:
+        edits.wrap(torch, name, _note_work)
+
+
+def _note_work(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    first = result[0] if type(result) is tuple else result
+    if type(first) is Tensor:  # a subclass may be hosted, or stand in while torch compiles
+        with internals.without_torch_function():
+            on_gpu = first.is_mps
+        if on_gpu:
+            facts.GPU_COMPUTED.establish()
+    return result
+
+
+def _watch_cuda(edits: Edits) -> None:
+    for name in ("is_available", "device_count"):
+        edits.wrap(torch.cuda, name, _ask_for_cuda)
+    edits.wrap_if_present(torch.cuda, private_calls.START_CUDA, _start_cuda)
+
+
+def _ask_for_cuda(ask: Function, /) -> Any:
+    if not (answer := ask()) and callers.caller() not in callers.FRAMEWORKS:
+        events.record(gpu_use.PATCH, "note", gpu_use.ASKED_FOR_CUDA)
+    return answer
+
+
+def _start_cuda(start: Function, /) -> None:
+    try:
+        start()
+    except Exception:
+        events.record(gpu_use.PATCH, "note", gpu_use.ASKED_FOR_CUDA)
+        raise
+
+
+def _exit(leave: Function, status: object = None, /) -> None:
+    ending.note_exit(status)
+    leave(status)
 
 
 def _watch_training(edits: Edits) -> None:

@@ -4,20 +4,20 @@ Without it: "The operator ... is not currently implemented for the MPS device", 
 by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
 """
 
+import functools
 import threading
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from mpsshim.base import versions
 from mpsshim.base.exceptions import StrictError
-from mpsshim.ops import cpu_fallback, decompositions, forced
+from mpsshim.ops import cpu_fallback, decompositions, extensions, forced
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import errors, first_use, internals, kernels, operands, quirks
-from mpsshim.pytorch.internals import Key, OpOverload, schema_of
+from mpsshim.pytorch.internals import OpOverload, schema_of
 from mpsshim.pytorch.kernels import Native
 from mpsshim.recording import events
 
@@ -34,12 +34,6 @@ _SENT_TO_THE_CPU = {
     "im2col": "<2.6",
     "bitwise_left_shift.Tensor_out": "<2.5",
     "bitwise_right_shift.Tensor_out": "<2.5",
-}
-# Other namespaces of torch itself, whose tensors MPS cannot hold or whose ops must not move.
-_TORCHS_OWN = {
-    *("aten", "prim", "prims", "c10d", "_c10d_functional", "c10d_functional", "_dtensor"),
-    *("quantized", "_quantized", "quantization", "sparse", "mkldnn", "mkl", "onednn", "symm_mem"),
-    *("mkldnn_prepacked", "prepacked", "inductor", "higher_order", "profiler", "rngprims", "_test"),
 }
 _thread = threading.local()
 
@@ -63,8 +57,7 @@ def apply(edits: Edits) -> None:
     for name, releases in _SENT_TO_THE_CPU.items():
         if versions.torch_is(releases):
             kernels.intercept(edits, f"aten::{name}", _run, above_autograd=True)
-    first_use.watch(edits)
-    edits.when(facts.MPS_IS_USED, _cover_other_packages)
+    edits.when(facts.MPS_IS_USED, functools.partial(extensions.cover, _run))
     internals.optional(edits, "other packages' ops")
     forced.install(edits)
 
@@ -110,41 +103,3 @@ def _on_device(
     what = f"{operands.name_of(op)} was built from other ops on the device"
     events.record(_PATCH, "workaround", what, nbytes=operands.nbytes(result))
     return result
-
-
-def _cover_other_packages(edits: Edits) -> None:
-    """Cover ops such as torchvision's: those that exist, and those that are registered later."""
-    covered: dict[str, Edits] = {}
-
-    def cover(names: Iterable[str]) -> None:
-        for name in names:
-            is_new = name.partition("::")[0] not in _TORCHS_OWN and name not in covered
-            if is_new and kernels.has_kernel(name, Key.CPU) and kernels.is_missing(name):
-                covered[name] = edits.nested("other_packages")
-                kernels.intercept(covered[name], name, _run)
-
-    def looked_up(lookup: Function, namespace: Any, name: str, /) -> Any:
-        """Cover all of a C++ extension's ops when one is looked up: its backward ops never are."""
-        packet, prefix = lookup(namespace, name), f"{namespace.name}::"
-        if namespace.name not in _TORCHS_OWN:
-            cover(op for op in internals.ops_with_kernel("CPU") if op.startswith(prefix))
-        return packet
-
-    def registered(impl: Function, library: Any, /, op_name: Any, *args: Any, **kwargs: Any) -> Any:
-        """Cover an op that is registered from Python, unless the new kernel serves MPS."""
-        if library.ns in _TORCHS_OWN or not isinstance(op_name, (str, OpOverload)):
-            return impl(library, op_name, *args, **kwargs)
-        short = op_name if isinstance(op_name, str) else op_name.name()
-        name = f"{library.ns}::{short.rpartition('::')[2]}"
-        if name in covered:
-            covered.pop(name).undo()
-        result = impl(library, op_name, *args, **kwargs)
-        cover(filter(internals.is_op, [name]))
-        return result
-
-    cover(internals.ops_with_kernel("CPU"))
-    if internals.has("other packages' ops"):
-        watch = edits.nested("watch")
-        watch.stays = True  # an op that is registered in a pause is needed after it
-        watch.wrap(*internals.OP_LOOKUP, looked_up)
-        watch.wrap(torch.library.Library, "impl", registered)

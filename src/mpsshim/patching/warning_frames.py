@@ -1,6 +1,7 @@
 """Keep warnings pointing at the caller's line when a wrapper's frame lies in between."""
 
 import importlib
+import os
 import sys
 import threading
 import warnings
@@ -82,7 +83,8 @@ def _show(show: Function, /, message: warnings.WarningMessage) -> Any:
 
 
 def _hide_from(trace_rules: Any) -> None:
-    """`torch.compile` must run our frames, not compile them."""
-    if callsites.PACKAGE not in trace_rules.SKIP_DIRS:
-        trace_rules.SKIP_DIRS.append(callsites.PACKAGE)
+    """`torch.compile` must run our frames, not compile them. A stand-in is part of the model."""
+    names = (name for name in os.listdir(callsites.PACKAGE) if name != "stand_ins")
+    if new := {callsites.PACKAGE + name for name in names}.difference(trace_rules.SKIP_DIRS):
+        trace_rules.SKIP_DIRS.extend(sorted(new))
         trace_rules._recompile_re()

@@ -5,11 +5,13 @@ Importing the compiler takes seconds, so its own names are looked up once it has
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import Part, Place, find, place, require, without_torch_function
 
@@ -41,10 +43,34 @@ def stages() -> Stages:
         place(PART, "_dynamo.variables.builder:wrap_fx_proxy"),
         (find(PART, "_dynamo.variables:tensor"), "is_bound_tensor_method"),
         place(PART, "_dynamo.utils:run_node"),
-        place(PART, "_dynamo.output_graph:OutputGraph.call_user_compiler"),
+        backend_call(),
     )
     require(PART)
     return found
+
+
+def backend_call() -> Place:
+    """The method that hands a traced graph to the backend."""
+    found = place("torch.compile", "_dynamo.output_graph:OutputGraph.call_user_compiler")
+    require("torch.compile")
+    return found
+
+
+def backend_error() -> Any:
+    """The class of what that method raises if the backend does. It has an `inner_exception`."""
+    return sys.modules[f"{MODULE}.exc"].BackendCompilerFailed
+
+
+def backward_compiled_at_once() -> AbstractContextManager[object]:
+    """Have a graph's backward compiled with it, and not at the first backward pass, if torch can."""
+    config, setting = sys.modules["torch._functorch.config"], "force_non_lazy_backward_lowering"
+    return config.patch(setting, True) if hasattr(config, setting) else nullcontext()
+
+
+def run_while_tracing(function: Function) -> Function:
+    """Have the compiler call a function as it traces. Its own decorator would import it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def never_compile(function: Callable[..., Any]) -> None:

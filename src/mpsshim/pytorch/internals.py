@@ -38,6 +38,7 @@ Part = Literal[
     "exact float64",
     "exact float64 in torch.func",
     "exact float64 in torch.compile",
+    "torch.compile",
     "worker processes",
     "distributed",
 ]

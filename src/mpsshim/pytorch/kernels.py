@@ -40,6 +40,11 @@ def resolve(name: str) -> OpOverload:
     return op
 
 
+def forget_schemas() -> None:
+    for cached in (resolve, _tensor_positions):
+        cached.cache_clear()
+
+
 def overloads(packet: str) -> list[str]:
     """The dispatcher's names for the overloads of an op such as `aten::sum`."""
     schemas = internals.schemas_of(packet)

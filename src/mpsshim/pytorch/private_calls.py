@@ -1,4 +1,4 @@
-"""Private functions that the workarounds for faulty kernels call or wrap."""
+"""Private functions that patches call or wrap, and can do without."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,6 +10,8 @@ Answer = TypeVar("Answer")
 # Paths under `torch` of what the losses in `nn.functional` call.
 REGRESSION_LOSSES = "_C._nn.mse_loss _C._nn.smooth_l1_loss _C._nn.huber_loss"
 NLL_LOSSES = "_C._nn.cross_entropy_loss _C._nn.nll_loss_nd"
+SOFTMAXES = ("_softmax", "_log_softmax")  # which take `half_to_float`
+START_CUDA = "_lazy_init"  # in `torch.cuda`; torch calls it before any work there
 
 is_jit_tracing = getattr(torch._C, "_is_tracing", bool)
 

@@ -1,5 +1,6 @@
 """Read TorchScript's graphs and module state. Its private names are looked up as in `internals.py`."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -22,6 +23,8 @@ _module_contents = find("TorchScript", ":_C._jit_debug_module_iterators")
 _parse_schema = find("TorchScript", ":_C.parse_schema")
 _takes_numbers = find("TorchScript", ":_C._should_allow_numbers_as_tensors")
 unoptimized = functools.partial(find("TorchScript", "jit:optimized_execution"), False)
+_has_new_fuser = find("TorchScript", ":_C._jit_texpr_fuser_enabled")
+_swap_new_executor = find("TorchScript", ":_C._jit_set_profiling_executor")
 
 DOUBLE_CODES = (7, 10)  # in a graph a dtype is a number; these are float64 and complex128
 _OPAQUE_CALLS = ("prim::CallMethod", "prim::fork", "prim::ModuleContainerIndex")
@@ -60,6 +63,22 @@ def _read_graph(script: Any) -> Facts | None:
     except RuntimeError:
         return None
     return _Reader(graph, owner_of(script)).facts
+
+
+@contextlib.contextmanager
+def legacy_fuser() -> Iterator[None]:
+    before = _swap_new_executor(False)
+    try:
+        yield
+    finally:
+        _swap_new_executor(before)
+
+
+def uses_legacy_fuser() -> bool:
+    """Whether the program has chosen it, or its executor, which can be read only by setting it."""
+    has_new_executor = _swap_new_executor(True)
+    _swap_new_executor(has_new_executor)
+    return not (has_new_executor and _has_new_fuser())
 
 
 def owner_of(script: Any) -> Any:

@@ -15,6 +15,7 @@ class Weight(enum.Enum):
     RESULT = enum.auto()  # it bears on the numbers, so each entry has a line
     ADVICE = enum.auto()  # the numbers are right, and the user has something to mend
     PLACE = enum.auto()  # it says where the work ran
+    SUBSTITUTE = enum.auto()  # the program got something else than it named, so it has one line
     EVIDENCE = enum.auto()  # it says what was checked
     HARMLESS = enum.auto()  # folded into one line
 
@@ -33,22 +34,31 @@ _ASK_FOR_MPS = (
     'model and the data with .to("mps")'
 )
 CHOOSE_DEVICE = f"mpsshim does not choose the device: {_ASK_FOR_MPS}"
+REDIRECT_CUDA = "set MPSSHIM_CUDA=1 to run its CUDA code on Apple's GPU"
+_DID_NOT_FIT = "The GPU has no float64, and some values did not fit into float32"
+# The mildest damage: a value that is too small for float32 seldom counts.
+_UNDERFLOW = Message(
+    "damaged", Weight.RESULT, f"Check them first. {_DID_NOT_FIT}", FLOAT64_IF_IT_MATTERS
+)
 
 # The gravest first.
 ALL = (
     Message("wrong-result", Weight.RESULT, "No. The GPU gave a wrong result"),
-    Message("nan", Weight.RESULT, "No. A calculation gave NaN (not a number)"),
     Message(
-        "damaged",
-        Weight.RESULT,
-        "No. The GPU has no float64, and some values did not fit into float32",
-        KEEP_FLOAT64,
+        "nan", Weight.RESULT, "Not if they depend on this. A calculation gave NaN (not a number)"
     ),
+    Message("damaged", Weight.RESULT, f"No. {_DID_NOT_FIT}", KEEP_FLOAT64),
     Message(
         "jitter",
         Weight.RESULT,
         "No. A matrix needed more digits than float32 has, so the loss may be far off",
         KEEP_FLOAT64,
+    ),
+    Message(
+        "stopped",
+        Weight.RESULT,
+        "Not as a finished result. The program, or one of its processes, stopped before its end",
+        "read the error above, and run again",
     ),
     Message(
         "not-shared",
@@ -74,6 +84,7 @@ ALL = (
         "Check them first. A part of mpsshim could not start",
         "run `mpsshim doctor`, and compare a short run with the CPU",
     ),
+    _UNDERFLOW,
     Message(
         "float32",
         Weight.RESULT,
@@ -85,9 +96,19 @@ ALL = (
         Weight.RESULT,
         "Check them first. float64 data met a float32 model, and kept 7 digits instead of 16",
     ),
-    Message("repaired", Weight.RESULT, "Yes. The GPU had a fault, and mpsshim repaired it in time"),
+    Message(
+        "repaired",
+        Weight.RESULT,
+        "Yes, as far as mpsshim can tell. The GPU had a fault, and mpsshim repaired it in time",
+    ),
     Message("checked", Weight.EVIDENCE),
     Message("wrong-device", Weight.ADVICE),
+    Message(
+        "cuda",
+        Weight.SUBSTITUTE,
+        'CUDA was redirected to MPS; code that tests device.type == "cuda" takes its other branch',
+    ),
+    Message("stand-in", Weight.SUBSTITUTE, "plain PyTorch stood in for"),
     Message("gpu-unused", Weight.PLACE, remedy=CHOOSE_DEVICE),
     Message(
         "cpu-training", Weight.PLACE, remedy=f"if that model is not on the GPU, {_ASK_FOR_MPS}"
@@ -98,11 +119,12 @@ ALL = (
     Message("cpu-fallback", Weight.HARMLESS, "the CPU stood in for the GPU"),
     Message("copied", Weight.HARMLESS, "data was copied between devices or processes"),
     Message("cache-emptied", Weight.HARMLESS, "unused GPU memory was given back"),
+    Message("uncompiled", Weight.HARMLESS, "graphs ran without being compiled"),
     Message("workaround", Weight.HARMLESS, "calls were made in another way"),
 )
 
 _SETTING = re.compile(r"MPSSHIM\w*=[\w:.,]*\w")
-_BY_NAME = {message.name: message for message in ALL}
+_BY_NAME = {message.name: message for message in reversed(ALL)} | {"underflow": _UNDERFLOW}
 _BY_KIND: dict[Kind, str] = {
     "narrowed": "float32",
     "cpu": "cpu-fallback",

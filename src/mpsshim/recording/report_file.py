@@ -23,11 +23,13 @@ def is_stream(path: str) -> bool:
 
 
 def events_since(path: str, time: float) -> list[Event]:
-    """The events in a report that was written after a time; none in an older or another file."""
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+    """The events and warnings in a report that was written after a time; none in any other file."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         if os.path.getmtime(path) >= time:
             with open(path, encoding="utf-8") as file:
-                return [Event(**fields) for fields in json.load(file)["events"]]
+                report = json.load(file)
+            warnings = [w for w in report.get("warnings", ()) if w.pop("name") != "gpu-unused"]
+            return [Event(**fields) for fields in (*report["events"], *warnings)]
     return []
 
 

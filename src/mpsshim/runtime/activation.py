@@ -7,6 +7,7 @@ from types import ModuleType
 from mpsshim.base import settings
 from mpsshim.patching import import_hooks
 from mpsshim.runtime import at_exit, error_hints, intent, manager, notebook
+from mpsshim.stand_ins import supply
 
 
 @functools.cache
@@ -17,8 +18,10 @@ def activate() -> None:
         return
     intent.note_import()
     at_exit.install()
-    import_hooks.watch("torch", lambda torch: error_hints.install())
+    error_hints.install()
+    import_hooks.watch("torch", lambda torch: error_hints.watch_prompt())
     import_hooks.watch("torch", lambda torch: notebook.install())
+    supply.install()
     manager.install()
     # A program may import the simulator itself, after the patches have found no device.
     import_hooks.watch("mpsshim_simulator", lambda simulator: manager.reconcile())

@@ -10,9 +10,9 @@ from types import ModuleType
 from mpsshim.base import settings
 from mpsshim.base.stderr import say
 from mpsshim.patching import import_hooks
-from mpsshim.recording import child_processes, events, float64_work, report_file
+from mpsshim.recording import child_processes, ending, events, float64_work, messages, report_file
 from mpsshim.recording.child_processes import Member
-from mpsshim.runtime import intent, notebook, summary
+from mpsshim.runtime import error_hints, intent, notebook, summary
 from mpsshim.runtime.report import Report, report
 
 _MULTIPROCESSING = "multiprocessing.util"
@@ -51,16 +51,21 @@ def _after_workers(action: Callable[[], None]) -> None:
 
 def _finish_worker() -> None:
     """Finish, unless the parent reports: the worker's threads may still be recording."""
-    events.update_mirror()
+    error_hints.print_hint(ending.fatal_error())  # its parent may only log the error
     member = child_processes.member
     if member is not None and not member.shares_stderr():
         _finish()
+    else:
+        ending.record(ending.fatal_error())
+        events.update_mirror()
 
 
 def _finish() -> None:
     member = child_processes.member
     if member is None or not member.is_present:
         return
+    if not notebook.is_watched():
+        ending.record(ending.fatal_error())
     events.update_mirror()
     if notebook.is_watched():
         notebook.show_what_is_new(is_last=True)
@@ -83,8 +88,7 @@ def _exit_summary(own: Report) -> str | None:
     """The text to print, if any. A program that died is not told that it left the GPU unused."""
     if settings.log_level() == "quiet":
         return None
-    has_died = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    by_name = intent.is_by_name() and not has_died
+    by_name = intent.is_by_name() and "stopped" not in map(messages.name_of, own.entries)
     return summary.if_worth_saying(own.entries, by_name=by_name, is_over=True)
 
 

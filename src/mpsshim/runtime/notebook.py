@@ -8,7 +8,7 @@ from typing import Any
 
 from mpsshim.base import settings, shell
 from mpsshim.base.stderr import say
-from mpsshim.recording import events, messages
+from mpsshim.recording import ending, events, messages
 from mpsshim.recording.events import Event
 from mpsshim.runtime import error_hints, intent, summary
 from mpsshim.runtime.report import Report, report_of
@@ -29,7 +29,7 @@ def is_watched() -> bool:
     return _watched_in == os.getpid()
 
 
-def show_what_is_new(is_last: bool = False) -> None:
+def show_what_is_new(is_last: bool = False, error: BaseException | None = None) -> None:
     """Print the summary of entries not shown yet, here or by a child that printed its own."""
     whole = report_of(skip_printed=True)
     new = Report([event for event in whole.entries if _identity(event) not in _shown])
@@ -37,7 +37,10 @@ def show_what_is_new(is_last: bool = False) -> None:
     _shown.update(map(_identity, new.entries))
     is_first_word = not any(map(messages.of, earlier))
     text = summary.if_worth_saying(
-        new.entries, earlier, by_name=intent.is_by_name(), is_over=is_last and is_first_word
+        new.entries + ending.note_of(error),
+        earlier,
+        by_name=intent.is_by_name(),
+        is_over=is_last and is_first_word,
     )
     if text and settings.log_level() != "quiet":
         say(text)
@@ -55,17 +58,20 @@ def memory_kept() -> Iterator[None]:
 
 def _after_cell(result: Any) -> None:
     sys.stdout.flush()  # a kernel buffers it, and the cell's own output should come first
-    error_hints.print_hint(getattr(result, "error_in_exec", None))
+    error = getattr(result, "error_in_exec", None)
+    error_hints.print_hint(error)
     if not shell.is_inside_a_cell():  # where the output may be captured
-        show_what_is_new()
+        show_what_is_new(error=error)
 
 
 def _identity(event: Event) -> tuple[object, ...]:
     """What makes an entry new. A harmless one is not new just because another line causes it."""
     message = messages.of(event)
-    if message is not None and message.weight is messages.Weight.HARMLESS:
+    if message is not None and (
+        message.weight is messages.Weight.HARMLESS or message.name == "cuda"
+    ):
         return (message.name,)
-    if messages.name_of(event) == "gpu-gave-nothing":  # its line is the busiest, which changes
+    if messages.name_of(event) in ("gpu-gave-nothing", "stand-in"):  # their lines do not matter
         return (event.what,)
     return event.patch, event.what, event.origin, event.site, event.user_site
 

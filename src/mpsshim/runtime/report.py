@@ -6,7 +6,15 @@ from typing import Any
 
 from mpsshim.base import tables, versions
 from mpsshim.base.release import __version__
-from mpsshim.recording import checks, child_processes, events, float64_work, formatting, op_settings
+from mpsshim.recording import (
+    checks,
+    child_processes,
+    events,
+    float64_work,
+    formatting,
+    messages,
+    op_settings,
+)
 from mpsshim.recording.events import Event
 from mpsshim.runtime import discovery, manager, need, summary
 
@@ -49,6 +57,7 @@ class Report:
             },
             "checked": checks.totals(self.entries)._asdict(),
             "events": [_as_json(event) for event in self.events],
+            "warnings": [_as_warning(event) for event in summary.warnings(self.entries)],
         }
 
     def summary(self) -> str:
@@ -81,6 +90,10 @@ def report_of(skip_printed: bool) -> Report:
 
 def _as_json(event: Event) -> dict[str, Any]:
     return {key: value for key, value in dataclasses.asdict(event).items() if key != "message"}
+
+
+def _as_warning(event: Event) -> dict[str, Any]:
+    return {"name": messages.name_of(event), **dataclasses.asdict(event)}
 
 
 def _cost(event: Event) -> tuple[float, ...]:

@@ -3,20 +3,20 @@
 What may have changed a result comes first, then what to do, then where the work ran.
 """
 
+import collections
+import dataclasses
 from collections.abc import Iterable
 
 from mpsshim.base import settings, shell, versions
-from mpsshim.dtypes import modes
-from mpsshim.patching import facts
 from mpsshim.recording import checks, float64_work, formatting, gpu_use, messages
 from mpsshim.recording.events import Event
 from mpsshim.recording.messages import Message, Weight
+from mpsshim.runtime import where
+from mpsshim.runtime.grouping import Groups, grouped, named, of_weight
 
 MOST_LINES = 10
-
-Groups = dict[Message, list[Event]]  # the gravest message first, and its costliest event first
-
-_NEVER_USED = f"[gpu-unused] no work was seen on the GPU; {messages.CHOOSE_DEVICE}"
+_SETTLED = ("repaired", "stopped")  # they leave no doubt about a later cell
+_NEVER_USED = "no work was seen on the GPU"
 
 
 def if_worth_saying(
@@ -31,18 +31,23 @@ def if_worth_saying(
     if any(event.kind != "note" for event in found):
         return text(found, earlier)
     trained_on_cpu = by_name and gpu_use.trained_on_cpu_alone(found)
-    has_warning = any(message.weight is Weight.RESULT for message in _grouped(found))
+    has_warning = any(messages.name_of(e) != "stopped" for e in of_weight(found, Weight.RESULT))
     if checks.totals(found).kinds:
         if earlier is None or trained_on_cpu or has_warning:
             return text(found, earlier)
         return f"mpsshim: [checked] so far, {checks.describe(found + earlier)}."
     if not (trained_on_cpu or has_warning or (by_name and is_over)):
         return None
-    was_used = _was_used(found + (earlier or []))
+    so_far = found + (earlier or [])
+    was_used = where.was_used(so_far)
     if was_used and (trained_on_cpu or has_warning):
         return text(found, earlier)
     is_passed_by = was_used is False and (trained_on_cpu or (by_name and is_over))
-    return f"mpsshim: {_NEVER_USED}." if is_passed_by and versions.mps_available() else None
+    if not (is_passed_by and versions.mps_available()):
+        return None
+    advice = gpu_use.advice(so_far, messages.CHOOSE_DEVICE)
+    line = f"mpsshim: [gpu-unused] {_NEVER_USED}; {advice}. {messages.how_to_set(advice)}"
+    return formatting.printable(line.rstrip())
 
 
 def text(found: list[Event], earlier: list[Event] | None = None) -> str:
@@ -50,57 +55,42 @@ def text(found: list[Event], earlier: list[Event] | None = None) -> str:
     scope = "this run" if earlier is None else "this cell"
     so_far = "" if earlier is None else "so far, "
     earlier = earlier or []
-    groups = _grouped(found)
-    places = _grouped(found + _with(earlier, Weight.HARMLESS))  # these are new only once
-    was_used = _was_used(found + earlier)
-    is_passed_by = was_used is False and not _has_hosted_work(places) and versions.mps_available()
+    groups = grouped(found)
+    places = grouped(found + of_weight(earlier, Weight.HARMLESS))  # these are new only once
+    is_passed_by = where.was_passed_by(places, found + earlier)
     harmless = [f"Harmless: {folded}."] if (folded := _harmless(groups)) else []
     checked = [f"  [checked] {so_far}{did}"] if (did := checks.describe(found + earlier)) else []
-    listed, left_out = _listed(groups, room=MOST_LINES - 4 - len(harmless) - len(checked))
+    last = [*_substitutes(groups), *harmless]
+    listed, left_out = _listed(groups, room=MOST_LINES - 4 - len(last) - len(checked))
     device = ", on a simulated GPU" if versions.is_simulated() else ""
     lines = [
-        f"Can I trust the numbers? {_verdict(groups, earlier, _with(listed, Weight.RESULT))}",
-        *map(_entry, _with(listed, Weight.RESULT)),
+        f"Can I trust the numbers? {_verdict(groups, earlier, of_weight(listed, Weight.RESULT))}",
+        *map(_entry, of_weight(listed, Weight.RESULT)),
         *_the_rest(left_out),
         *checked,
-        f"What should I do? {_to_do(groups, listed, earlier, is_passed_by)}",
-        *map(_entry, _with(listed, Weight.ADVICE)),
-        f"Did it run on the GPU? {_where(places, was_used)}.",
-        *harmless,
+        f"What should I do? {_to_do(groups, listed, earlier, found + earlier, is_passed_by)}",
+        *map(_entry, of_weight(listed, Weight.ADVICE)),
+        f"Did it run on the GPU? {where.answer(places, found + earlier)}.",
+        *last,
     ]
     title = f"mpsshim: summary of {scope}{device} (the manual explains each [name])"
     return "\n  ".join(map(formatting.printable, [title, *lines]))
 
 
-def _was_used(found: list[Event]) -> bool | None:
-    """Whether the run had anything on the GPU; None if that is not known. It asks no device."""
-    if facts.TENSOR_IS_ON_GPU.holds or any(map(gpu_use.shows_use, found)):
-        return True
-    if checks.describe(found):
-        return True
-    return False if gpu_use.always_watched or not versions.mps_available() else None
-
-
-def _grouped(found: Iterable[Event]) -> Groups:
-    groups: Groups = {message: [] for message in messages.ALL}
-    # float64 that the code asked for by name is more likely to matter than NumPy's.
-    for event in sorted(found, key=lambda event: event.origin != "requested"):
-        if message := messages.of(event):
-            groups[message].append(event)
-    return {message: members for message, members in groups.items() if members}
-
-
-def _with(found: Iterable[Event], *weights: Weight) -> list[Event]:
-    return [e for e in found if (message := messages.of(e)) and message.weight in weights]
-
-
-def _named(groups: Groups, name: str) -> list[Event]:
-    return next((members for message, members in groups.items() if message.name == name), [])
+def warnings(found: list[Event]) -> list[Event]:
+    """What the summary warns of, that is no change and so is missing from the report's events."""
+    shown = of_weight(found, Weight.RESULT, Weight.ADVICE, Weight.PLACE)
+    notes = [event for event in shown if event.kind == "note"]
+    if where.was_passed_by(grouped(found), found):
+        advice = gpu_use.advice(found, messages.CHOOSE_DEVICE)
+        unused = Event(gpu_use.PATCH, "note", _NEVER_USED, None, "", "", advice, count=1)
+        notes.append(dataclasses.replace(unused, message="gpu-unused"))
+    return notes
 
 
 def _listed(groups: Groups, room: int) -> tuple[list[Event], list[Event]]:
     """The entries that get a line, and the others. Each message has one before any has two."""
-    wanted = _with(
+    wanted = of_weight(
         (event for members in groups.values() for event in members), Weight.RESULT, Weight.ADVICE
     )
     if len(wanted) <= room:
@@ -126,7 +116,7 @@ def _tags(found: Iterable[Event]) -> str:
 
 
 def _doubts(found: Iterable[Event]) -> list[Event]:
-    return [e for e in _with(found, Weight.RESULT) if messages.name_of(e) != "repaired"]
+    return [e for e in of_weight(found, Weight.RESULT) if messages.name_of(e) not in _SETTLED]
 
 
 def _verdict(groups: Groups, earlier: list[Event], listed: list[Event]) -> str:
@@ -137,17 +127,25 @@ def _verdict(groups: Groups, earlier: list[Event], listed: list[Event]) -> str:
     return (gravest.words if gravest else "Yes, as far as mpsshim can tell") + end
 
 
-def _to_do(groups: Groups, listed: list[Event], earlier: list[Event], is_passed_by: bool) -> str:
+def _to_do(
+    groups: Groups,
+    listed: list[Event],
+    earlier: list[Event],
+    so_far: list[Event],
+    is_passed_by: bool,
+) -> str:
     """The remedies, each once: those of the listed entries, and one for each other message."""
     needs_float64 = any(message.remedy is messages.KEEP_FLOAT64 for message in groups)
     remedies = [
-        _remedy(message, event, needs_float64)
+        gpu_use.advice(so_far, message.remedy)
+        if message.name == "cpu-training"
+        else _remedy(message, event, needs_float64)
         for message, members in groups.items()
         for event in members
         if message.weight is not Weight.HARMLESS and (event is members[0] or event in listed)
     ]
-    if is_passed_by and not _named(groups, "cpu-training"):
-        remedies.append(messages.CHOOSE_DEVICE)
+    if is_passed_by and not (named(groups, "cpu-training") or named(groups, "stopped")):
+        remedies.append(gpu_use.advice(so_far, messages.CHOOSE_DEVICE))
     sentences = [_sentence(remedy) for remedy in dict.fromkeys(remedies) if remedy]
     if not sentences:
         return "Nothing new." if _doubts(earlier) else "Nothing."
@@ -185,37 +183,17 @@ def _sentence(words: str) -> str:
     return f"{words if words.startswith('mpsshim') else words[0].upper() + words[1:]}."
 
 
-def _has_hosted_work(groups: Groups) -> bool:
-    return bool(_named(groups, "float64-on-cpu") or _named(groups, "sparse-on-cpu"))
-
-
-def _where(groups: Groups, was_used: bool | None) -> str:
-    if _named(groups, "gpu-gave-nothing"):
-        return f"Hardly [gpu-gave-nothing]: {float64_work.GPU_IDLE}"
-    exceptions = ", and ".join(_exceptions(groups))
-    if was_used is None:
-        return "That is not known, because the gpu_use patch was not watching all the time"
-    if was_used:
-        return f"Yes, except for {exceptions}" if exceptions else "Yes"
-    if _has_hosted_work(groups):
-        return f"No. There was only {exceptions}"
-    return "No [gpu-unused]" if versions.mps_available() else "No, there is no Apple GPU here"
-
-
-def _exceptions(groups: Groups) -> Iterable[str]:
-    """The work that the CPU did."""
-    for event in _named(groups, "cpu-training")[:1]:
-        place = formatting.place(event.site, event.user_site)
-        yield f"the training at {place}, whose loss was on the CPU [cpu-training]"
-    if work := _named(groups, "float64-on-cpu"):
-        choosers = sorted({e.patch for e in work if e.what == float64_work.CHOSE_EXACT})
-        names = " and ".join(choosers).replace(modes.DEFAULT_DTYPE, "the default dtype")
-        reason = f" for the sake of {names}" if choosers else ""
-        yield f"the float64 work, which keeps all its digits on the CPU{reason}"
-    if _named(groups, "sparse-on-cpu"):
-        yield "the sparse work, which the CPU does"
-    if seconds := sum(event.seconds for event in _named(groups, "cpu-fallback")):
-        yield f"{formatting.duration(seconds)} of calls that needed the CPU"
+def _substitutes(groups: Groups) -> Iterable[str]:
+    """A line for each thing that the program named and did not get."""
+    for message, members in groups.items():
+        if message.name == "stand-in":
+            uses = collections.Counter[str]()
+            for event in members:
+                uses[event.what] += event.count
+            listed = ", ".join(f"{what} ({formatting.times(n)})" for what, n in uses.items())
+            yield f"[{message.name}] {_sentence(f'{message.words} {listed}')}"
+        elif message.weight is Weight.SUBSTITUTE:
+            yield f"[{message.name}] {_sentence(message.words)}"
 
 
 def _harmless(groups: Groups) -> str:

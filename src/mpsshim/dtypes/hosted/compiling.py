@@ -89,7 +89,9 @@ def _run_on_fakes(
 def _call_backend(call: Function, output: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _holds_exact_float64(output, graph) and not output.export:
         advice = "compile the float32 parts by themselves"
-        events.record(float64_work.PATCH, "workaround", NOT_COMPILED, advice=advice)
+        events.record(
+            float64_work.PATCH, "workaround", NOT_COMPILED, advice=advice, message="uncompiled"
+        )
         compiler.replace_functions(graph, _keeping_hosted)
         return graph.forward
     with modes.float64("narrow"):  # a backend's own decompositions may widen what they compute

@@ -7,7 +7,7 @@ Objects keep their classes, so pickles and `isinstance` hold.
 import torch
 
 from mpsshim.base import versions
-from mpsshim.patches.cuda import distributed, namespace, placement, training
+from mpsshim.patches.cuda import arguments, distributed, namespace, placement, training
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 
@@ -23,6 +23,7 @@ def apply(edits: Edits) -> None:
     placement.install(edits)
     namespace.install(edits)
     training.install(edits)
+    arguments.install(edits)
     distributed.install(edits)
 
 

@@ -2,22 +2,14 @@
 
 import multiprocessing
 import os
-import sys
 from typing import Any, NoReturn
 
 import torch
 
 from mpsshim.pytorch.operands import MPS
-from mpsshim.recording import callsites, events
+from mpsshim.recording import events
 
 PATCH = "cuda"
-# These support MPS themselves; told of a CUDA device, they would call into CUDA.
-FRAMEWORKS = {
-    *("torch", "torchvision", "torchaudio", "torchmetrics", "torchao", "triton", "functorch"),
-    *("lightning", "lightning_fabric", "pytorch_lightning", "lightning_utilities"),
-    *("transformers", "accelerate", "diffusers", "peft", "sentence_transformers", "kernels"),
-    *("deepspeed", "bitsandbytes", "xformers", "flash_attn", "scvi", "sbi", "pykeops"),
-}
 _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 
@@ -32,7 +24,7 @@ def translate(device: Any) -> Any:
     if type(device) is not int and not is_cuda(device):
         return device
     require_first(device)
-    events.record(PATCH, "moved", "cuda was read as mps")
+    events.record(PATCH, "moved", "cuda was read as mps", message="cuda")
     return MPS
 
 
@@ -55,11 +47,3 @@ def _is_one_of_several_ranks() -> bool:
 
 def refuse(why: str) -> NoReturn:
     raise RuntimeError(f"mpsshim runs this CUDA code on MPS (MPSSHIM_CUDA=1): {why}")
-
-
-def caller() -> str:
-    """The top-level package of the code that called into this patch."""
-    frame = sys._getframe(2)
-    while frame.f_back and callsites.is_ours(frame.f_code.co_filename):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).partition(".")[0]

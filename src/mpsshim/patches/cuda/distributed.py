@@ -7,12 +7,13 @@ import inspect
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from mpsshim.patches.cuda.devices import FRAMEWORKS, PATCH, caller, is_cuda, translate
+from mpsshim.patches.cuda.devices import PATCH, is_cuda, refuse, translate
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.recording import events
+from mpsshim.recording.callers import FRAMEWORKS, caller
 
 
 def install(edits: Edits) -> None:
@@ -20,6 +21,8 @@ def install(edits: Edits) -> None:
         return
     for name in ("init_process_group", "new_group"):
         edits.wrap(dist, name, _new_group)
+    edits.wrap(dist, "all_reduce", _all_reduce)
+    edits.wrap(nn.SyncBatchNorm, "forward", _synchronized_norm)
     edits.wrap(dist, "is_nccl_available", _is_nccl_available)
     edits.wrap(nn.parallel.DistributedDataParallel, "__init__", _data_parallel)
 
@@ -39,6 +42,31 @@ def _new_group(make: Function, /, *args: Any, **kwargs: Any) -> Any:
     elif given.get("backend") is None and not dist.is_initialized():
         given["backend"] = "gloo"
     return make(*call.args, **call.kwargs)
+
+
+def _all_reduce(reduce: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Average by dividing first, as NCCL does. Older releases of gloo have no `ReduceOp.AVG`."""
+    if (args[1] if len(args) > 1 else kwargs.get("op")) != dist.ReduceOp.AVG:
+        return reduce(*args, **kwargs)
+    given = inspect.signature(reduce).bind(*args, **kwargs).arguments
+    if (
+        given["tensor"].is_floating_point()
+        and (ranks := dist.get_world_size(given.get("group"))) > 0
+    ):
+        given["tensor"].data.div_(ranks)
+        given["op"] = dist.ReduceOp.SUM
+    return reduce(**given)
+
+
+def _synchronized_norm(forward: Function, norm: nn.SyncBatchNorm, /, input: Tensor) -> Any:
+    """torch refuses MPS here even for one rank, which has nothing to synchronize."""
+    if not (norm.training and dist.is_initialized()):
+        return forward(norm, input)
+    if dist.get_world_size(norm.process_group) == 1:
+        return super(nn.SyncBatchNorm, norm).forward(input)
+    if input.is_mps:
+        refuse("SyncBatchNorm cannot join several ranks on MPS; use one rank, or plain batch norm")
+    return forward(norm, input)
 
 
 def _is_nccl_available(is_available: Function, /) -> Any:

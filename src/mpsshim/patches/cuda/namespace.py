@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 import itertools
 import os
 import types
@@ -12,10 +13,11 @@ from typing import Any
 import torch
 
 from mpsshim.patches.cuda import streams
-from mpsshim.patches.cuda.devices import FRAMEWORKS, caller, refuse, require_first
+from mpsshim.patches.cuda.devices import refuse, require_first, translate
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, quirks
+from mpsshim.recording.callers import FRAMEWORKS, caller
 
 _CAPABILITY = (7, 5)  # has float16 units, and is too old for code to try CUDA-only attention
 _MODULES = (torch.cuda, torch.cuda.memory, torch.cuda.random)
@@ -34,6 +36,8 @@ def install(edits: Edits) -> None:
     for name, make in stand_ins.items():
         edits.wrap(getattr(torch.cuda, name), "__new__", functools.partial(_new, make))
     edits.wrap(torch.cuda.device, "__init__", _device_context)
+    edits.wrap(torch.random, "fork_rng", _fork_rng)
+    edits.wrap(torch.backends.cuda, "preferred_linalg_library", lambda get, backend=None: get())
     internals.optional(edits, "generators", _share_generator)
     for name in ("range_push", "range_pop", "mark"):
         edits.wrap(torch.cuda.nvtx, name, streams.nothing)
@@ -60,6 +64,15 @@ def _new(make: Function, new: Function, cls: type, /, *args: Any, **kwargs: Any)
 def _device_context(init: Callable[[Any, Any], None], context: Any, /, device: Any) -> None:
     require_first(device)
     init(context, -1)  # a negative index makes the context do nothing
+
+
+def _fork_rng(fork: Function, /, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(fork).bind(*args, **kwargs)
+    if call.arguments.get("device_type") in (None, "cuda") and caller() != "torch":
+        named = call.arguments.get("devices")
+        devices = [0] if named is None else [translate(device) for device in named]
+        call.arguments.update(devices=devices, device_type="mps")
+    return fork(*call.args, **call.kwargs)
 
 
 def _for_device(answer: Callable[[], Any]) -> Function:

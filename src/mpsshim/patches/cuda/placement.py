@@ -10,12 +10,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from mpsshim.dtypes.entry import tensor_type
 from mpsshim.ops import pinning
-from mpsshim.patches.cuda.devices import FRAMEWORKS, PATCH, caller, is_cuda, translate
+from mpsshim.patches.cuda.devices import PATCH, is_cuda, translate
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import arguments, internals, quirks, schemas
 from mpsshim.pytorch.operands import MPS
 from mpsshim.recording import events
+from mpsshim.recording.callers import FRAMEWORKS, caller
 
 _IS_CUDA: Any = vars(internals.TensorBase)["is_cuda"]
 _type_set_the_device = False
@@ -118,7 +119,8 @@ def _restore_location(restore: Callable[[Any, str], Any], /, storage: Any, locat
     """Load a storage onto MPS, whichever CUDA device it was saved from."""
     if not is_cuda(location):
         return restore(storage, location)
-    events.record(PATCH, "moved", "a CUDA checkpoint was loaded onto mps", nbytes=storage.nbytes())
+    what = "a CUDA checkpoint was loaded onto mps"
+    events.record(PATCH, "moved", what, nbytes=storage.nbytes(), message="cuda")
     return restore(storage, "mps")
 
 

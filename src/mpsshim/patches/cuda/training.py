@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from mpsshim.patches.cuda.devices import FRAMEWORKS, PATCH, caller, is_cuda, refuse, require_first
+from mpsshim.patches.cuda.devices import PATCH, is_cuda, refuse, require_first
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands, quirks
 from mpsshim.pytorch.operands import MPS
 from mpsshim.recording import events
+from mpsshim.recording.callers import FRAMEWORKS, caller
 
 _CUDA_OPTIONS = {"fused", "capturable"}
 

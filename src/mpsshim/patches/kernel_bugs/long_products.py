@@ -64,7 +64,7 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _parts(t: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return t.chunk(math.ceil(untraced(t.size, dim) / (LONG - 1)), dim)
+    return t.chunk(math.ceil(untraced(lambda: t.size(dim)) / (LONG - 1)), dim)
 
 
 def _has_long_axis(*args: Any, **kwargs: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Plain PyTorch in place of packages that need CUDA, for those that `MPSSHIM_STAND_INS` names."""

@@ -1,0 +1,103 @@
+"""Graphs that cannot be compiled for MPS."""
+
+import copy
+
+import pytest
+import torch
+from helpers import enable_alone, fails_without_patch, has_torchscript, mps, recorded, same
+from torch import nn
+
+import mpsshim
+from mpsshim.pytorch import scripts
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(autouse=True)
+def no_compiled_code():
+    yield
+    torch.compiler.reset()
+
+
+def uncompiled():
+    return [event for event in recorded() if event.patch == "compile"]
+
+
+@pytest.mark.simulator
+def test_the_default_backend_trains_to_the_cpus_weights():
+    def trained(model, device, compiled=lambda model: model):
+        model = compiled(copy.deepcopy(model).to(device))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in data.to(device):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+        return list(model.state_dict().values())
+
+    def new_model():
+        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.GELU(), nn.Linear(4, 2))
+
+    data = torch.randn(3, 8, 3)
+    with fails_without_patch(torch._dynamo.exc.BackendCompilerFailed):
+        trained(new_model(), "mps", torch.compile)
+    enable_alone("compile")
+    for model in (new_model() for _ in range(3)):
+        whole = lambda model: torch.compile(model, fullgraph=True)  # noqa: E731
+        same(trained(model, "mps", whole), trained(model, "cpu"))
+    assert uncompiled() and "[uncompiled]" in mpsshim.report().summary()
+
+
+def test_a_graph_that_compiles_is_not_recorded():
+    enable_alone("compile")
+    assert torch.compile(lambda x: x * 2, backend="aot_eager")(mps(1.0)).item() == 2
+    assert not uncompiled()
+
+
+def test_the_users_errors_are_raised():
+    def backend(graph, inputs):
+        raise ValueError("my backend is broken")
+
+    def checks(x):
+        if x.dim() == 1:
+            raise KeyError("mine")
+        return x
+
+    enable_alone("compile")
+    with pytest.raises(Exception, match="my backend is broken"):
+        torch.compile(lambda x: x + 1, backend=backend)(mps(1.0))
+    with pytest.raises(KeyError, match="mine"):
+        torch.compile(checks)(mps(1.0))
+    with pytest.raises(RuntimeError, match=r"size|shape|dim"):
+        torch.compile(lambda a, b: a @ b)(mps([1.0, 2]), mps([1.0, 2]))
+
+
+def test_a_cpu_graph_that_cannot_be_compiled_still_raises():
+    enable_alone("compile")
+    mps(1.0)
+    absent = {"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
+        torch.compile(lambda x: x.sin() * 3.25 + 1, options=absent)(torch.ones(3))
+    assert not uncompiled()
+
+
+@has_torchscript
+def test_the_legacy_fuser():
+    def modulated(device):
+        source = "def f(x, shift):\n  return x * (1 + shift) + shift\n"
+        x = torch.arange(3.0).to(device).requires_grad_()
+        y = torch.jit.CompilationUnit(source).f(x, x)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    expected = modulated("cpu")
+    with (
+        scripts.legacy_fuser(),
+        fails_without_patch(RuntimeError, "Unknown device for graph fuser"),
+    ):
+        modulated("mps")
+    enable_alone("compile")
+    same(modulated("mps"), expected)
+    with scripts.legacy_fuser():
+        same(modulated("cpu"), expected)
+        assert not uncompiled()
+        same(modulated("mps"), expected)
+    assert uncompiled() and not scripts.uses_legacy_fuser()
