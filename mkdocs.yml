@@ -24,6 +24,7 @@ nav:
       - guide/trust.md
       - guide/messages.md
       - guide/errors.md
+      - guide/cuda.md
       - guide/devices.md
       - guide/sparse-and-parallel.md
       - GPU memory: guide/memory.md

@@ -18,7 +18,12 @@ from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import backward_engine, first_use, internals, private_calls
 from mpsshim.recording import callers, ending, events, gpu_use
 
-_PRODUCTS = ("matmul", "mm", "bmm", "einsum", "conv1d", "conv2d", "conv3d", "lstm", "gru")
+# Nearly every calculation has one of these.
+_COMMON_WORK = {
+    torch: ("sum", "mean", "matmul", "mm", "bmm", "einsum", "conv1d", "conv2d", "conv3d"),
+    Tensor: ("sum", "mean", "__add__", "__sub__", "__mul__", "__matmul__"),
+    torch.nn.functional: ("linear",),
+}
 
 
 def apply(edits: Edits) -> None:
@@ -40,19 +45,17 @@ def probe() -> None:
 
 
 def _watch_work(edits: Edits) -> None:
-    """Wait for the first layer or product on the GPU. To see every op would slow them all."""
-    edits.wrap(torch.nn.functional, "linear", _note_work)
-    edits.wrap(Tensor, "__matmul__", _note_work)
-    for name in _PRODUCTS:
-        edits.wrap(torch, name, _note_work)
+    """Wait for the first calculation on the GPU. To see every op would slow them all."""
+    for owner, names in _COMMON_WORK.items():
+        for name in names:
+            edits.wrap(owner, name, _note_work)
 
 
 def _note_work(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     result = function(*args, **kwargs)
-    first = result[0] if type(result) is tuple else result
-    if type(first) is Tensor:  # a subclass may be hosted, or stand in while torch compiles
+    if type(result) is Tensor:  # a subclass may be hosted, or stand in while torch compiles
         with internals.without_torch_function():
-            on_gpu = first.is_mps
+            on_gpu = result.is_mps
         if on_gpu:
             facts.GPU_COMPUTED.establish()
     return result

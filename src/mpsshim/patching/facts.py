@@ -35,7 +35,7 @@ class Fact:
 MPS_IS_USED = Fact()  # a tensor was asked for on `mps`, wherever it was then put
 DEVICE_EXISTS = Fact()  # the Metal device, which a question about it creates too
 TENSOR_IS_ON_GPU = Fact(MPS_IS_USED, DEVICE_EXISTS)
-GPU_COMPUTED = Fact(TENSOR_IS_ON_GPU)  # a layer or a product, which is more than holding a tensor
+GPU_COMPUTED = Fact(TENSOR_IS_ON_GPU)  # it did more than hold a tensor
 FLOATS_NEED_A_LOOK = Fact()  # Python's, in arithmetic; one test in place of two
 NARROWED = Fact(MPS_IS_USED, FLOATS_NEED_A_LOOK)
 EXACT_WAS_SELECTED = Fact()

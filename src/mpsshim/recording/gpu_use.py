@@ -5,7 +5,7 @@ from mpsshim.recording.events import Event
 
 PATCH = "gpu_use"
 MADE_TENSOR = "a tensor was put on the GPU"
-COMPUTED_ON_GPU = "a layer or a matrix product ran on the GPU"
+COMPUTED_ON_GPU = "a calculation ran on the GPU"
 TRAINED_ON_GPU = "gradients were computed on the GPU"
 TRAINED_ON_CPU = "gradients were computed on the CPU"
 ASKED_FOR_CUDA = "CUDA was asked for, and is absent"

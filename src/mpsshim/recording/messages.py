@@ -151,7 +151,8 @@ def how_to_compare() -> str:
     started = sys.argv[0] if sys.argv else ""
     is_module = getattr(sys.modules.get("__main__"), "__spec__", None) is not None
     is_script = started.endswith(".py") and not is_module and os.path.isfile(started)
-    return f"`mpsshim compare {shlex.quote(started) if is_script else 'train.py'}`"
+    words = ["--cuda"] if settings.mode("cuda") == "on" else []
+    return f"`mpsshim compare {shlex.join([*words, started if is_script else 'train.py'])}`"
 
 
 def how_to_set(advice: str) -> str:

@@ -39,7 +39,7 @@ def answer(groups: Groups, found: list[Event]) -> str:
     did_work = facts.GPU_COMPUTED.holds or any(map(gpu_use.shows_work, found))
     if not did_work:
         rest = f". The CPU did {exceptions}" if exceptions else ""
-        return f"Tensors were put there, but mpsshim saw no layer or training run there{rest}"
+        return f"Tensors were put there, but mpsshim saw no calculation with them{rest}"
     if gpu_use.trained_on_cpu_alone(found):
         return f"Only in part. The CPU did {exceptions}"
     return f"Yes, except for {exceptions}" if exceptions else "Yes"
