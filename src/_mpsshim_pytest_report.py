@@ -3,8 +3,8 @@
 PYTEST_DONT_REWRITE, or pytest warns that a part of a plugin's package was imported before it.
 """
 
-import collections
 import dataclasses
+import dis
 import os
 import re
 import sys
@@ -36,7 +36,7 @@ class Closing:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.refusals: set[_Refusal] = set()
-        self.tests = collections.Counter[str]()  # that "ran", and that "used" the device
+        self.used_mps: dict[str, bool] = {}  # for each test that ran
         self.sent: list[dict[str, Any]] = []  # by workers that cannot report to this process
         self._test_files: set[Path] = set()
         self._work_before: int | None = None
@@ -55,15 +55,18 @@ class Closing:
         was_refused = self._note_refusal(call)
         was_tried = call.when == "call" and (hasattr(report, "wasxfail") or not report.skipped)
         if was_tried or (call.when == "setup" and report.failed):
-            self.tests["ran"] += 1
-            self.tests["used"] += was_refused or _work_on_device() != self._work_before
+            did_use = was_refused or _work_on_device() != self._work_before
+            self.used_mps[report.nodeid] = did_use or self.used_mps.get(report.nodeid, False)
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
         if call.when == "collect":
             self._note_refusal(call)
 
     def _note_refusal(self, call: pytest.CallInfo[Any]) -> bool:
-        """Note the last line outside torch, in the error or in one that led to it."""
+        """Note the last line outside torch, in the error or in one that led to it.
+
+        Returns whether it was torch that refused, and not a check of the library's own.
+        """
         for error in reversed(_chain(call.excinfo.value if call.excinfo else None)):
             cause = (str(error).strip().splitlines() or [""])[0]
             if isinstance(error, (TypeError, RuntimeError, ValueError)) and _FROM_MPS.search(cause):
@@ -74,32 +77,33 @@ class Closing:
                         self.refusals.add(
                             _Refusal(cause[:150], file, frame.lineno or 0, is_in_a_test)
                         )
-                        return True
+                        return not _is_own_raise(error)
         return False
 
     def pytest_sessionfinish(self) -> None:
         if hasattr(self.config, "workeroutput"):
             refusals = list(map(tuple, self.refusals))
-            self.config.workeroutput["mpsshim"] = (refusals, dict(self.tests), _unreported_events())
+            self.config.workeroutput["mpsshim"] = (refusals, self.used_mps, _unreported_events())
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         refusals, tests, events = getattr(node, "workeroutput", {}).pop("mpsshim", ((), {}, ()))
         self.refusals.update(_Refusal(*fields) for fields in refusals)
-        self.tests.update(tests)
+        self.used_mps.update(tests)
         self.sent += events
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         device = "MPS" if sys.platform == "darwin" else "a simulated MPS device"
         terminalreporter.section(f"mpsshim: lines that need it on {device}")
         lines = [*self._refused_lines(), *sorted(self._changes())]
-        for line in lines or (["none"] if self.tests["used"] else []):
+        used = sum(self.used_mps.values())
+        for line in lines or (["none"] if used or _work_on_device() is None else []):
             terminalreporter.write_line(line)
         if _work_on_device() is None:
             terminalreporter.write_line("Only the simulator can count the tests that used mps.")
             return
-        terminalreporter.write_line(f"{self.tests['used']} of {self.tests['ran']} tests used mps.")
-        if not (self.tests["used"] or lines):
+        terminalreporter.write_line(f"{used} of {len(self.used_mps)} tests used mps.")
+        if not used:
             terminalreporter.write_line(_NONE_USED, yellow=True, bold=True)
 
     def _refused_lines(self) -> Iterator[str]:
@@ -145,6 +149,15 @@ def _work_on_device() -> int | None:
         return None
     counts = simulator.counts()
     return int(counts["kernels"] + counts["transfers"])
+
+
+def _is_own_raise(error: BaseException) -> bool:
+    """Whether a `raise` statement outside torch made the error."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_raise = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
+    return is_raise and not _PASSES_CALLS_ON.search(
+        frame.f_code.co_filename.rpartition("site-packages/")[2]
+    )
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

@@ -118,3 +118,12 @@ def test_a_write_is_made_once(define):
     enable_alone("missing_ops")
     define("count(Tensor(a!) x) -> ()", kernel, "CompositeExplicitAutograd")(x := mps(1.0))
     assert x.item() == 2
+
+
+def test_a_cpu_kernel_that_does_not_declare_its_write(define):
+    def kernel(x, out):
+        out.copy_(2 * x)
+
+    enable_alone("missing_ops")
+    define("double(Tensor x, Tensor out) -> ()", kernel, "CPU")(mps(3.0), out := mps(0.0))
+    assert out.item() == 6

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import enable_alone, fails_without_patch, has_torchscript, mps, recorded, same
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mpsshim
 from mpsshim.pytorch import scripts
@@ -101,3 +102,38 @@ def test_the_legacy_fuser():
         assert not uncompiled()
         same(modulated("mps"), expected)
     assert uncompiled() and not scripts.uses_legacy_fuser()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.usefixtures("exact")
+def test_a_checkpoint_draws_the_same_dropout_in_backward(use_reentrant, dtype):
+    def squared(x):
+        return checkpoint(lambda x: nn.functional.dropout(x) * x, x, use_reentrant=use_reentrant)
+
+    x = torch.ones(200, device="mps", dtype=dtype, requires_grad=True)
+    y = torch.compile(squared)(x)
+    y.sum().backward()
+    assert set(y.tolist()) == {0, 2} and x.grad.tolist() == (2 * y).tolist()
+
+
+def test_is_cuda_is_true_in_a_compiled_function_too():
+    mpsshim.enable("compile", "cuda")
+    step = torch.compile(lambda x: x + 1 if x.is_cuda else x - 1, backend="eager")
+    assert [step(torch.zeros((), device=device)).item() for device in ("cuda", "cpu")] == [1, -1]
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([2.0]))
+
+    def forward(self):
+        return self.weight * self.weight + self.weight
+
+
+@has_torchscript
+def test_the_legacy_fuser_with_only_parameters_on_mps():
+    enable_alone("compile")
+    with scripts.legacy_fuser():
+        assert torch.jit.script(Gate().to("mps"))().item() == 6

@@ -81,8 +81,10 @@ def test_smaller_arguments():
     weight = nn.Parameter(torch.zeros(2).cuda())
     weight.grad = torch.tensor([3.0, 4]).cuda()
     nn.utils.clip_grad_norm_(weight, 1, foreach=True)
-    nn.utils.clip_grad_value_(weight, 0.7, foreach=True)
+    nn.utils.clip_grad_value_(weight, 0.7, True)
     same(weight.grad, torch.tensor([0.6, 0.7]))
+    torch.optim.Adam([{"params": [weight], "capturable": True}], lr=0.5).step()
+    same(weight, torch.tensor([-0.5, -0.5]))
 
 
 @pytest.mark.usefixtures("cuda")

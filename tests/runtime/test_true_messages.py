@@ -17,6 +17,7 @@ FOR_CUDA = """
     for _ in range(3):
         model(torch.randn(2, device=device)).square().backward()
         optimizer.step()
+        assert model.weight.is_cuda == (device == "cuda")
     driver = {"driver": "gesvd"} if device == "cuda" else {}
     torch.linalg.svdvals(model.weight, **driver)
 """
@@ -29,6 +30,8 @@ FOR_CUDA = """
         ("raise RuntimeError('step 1 failed')", "RuntimeError"),
         ("raise KeyboardInterrupt", "KeyboardInterrupt"),
         ("try: 1 / 0\nexcept Exception: sys.exit(1)", "ZeroDivisionError"),
+        ("try: sys.exit('no checkpoint')\nfinally: print()", "SystemExit"),
+        ("import threading; threading.Thread(target=lambda: [][0]).start()", "IndexError"),
     ],
 )
 def test_a_crash_is_no_clean_bill(ending, error, tmp_path):
@@ -47,6 +50,24 @@ def test_a_crash_with_no_change_gets_no_summary_and_a_clean_exit_is_no_crash():
     )
     code = "import mpsshim, sys, torch; torch.ones(2).cuda()\ntry: 1 / 0\nexcept Exception: sys.exit(0)"
     assert "numbers? Yes" in run(code, MPSSHIM_CUDA=1).stderr
+    caught = "import mpsshim, sys, torch; torch.ones(2).cuda()\ntry: sys.exit(2)\nexcept SystemExit: pass"
+    assert "numbers? Yes" in run(caught, MPSSHIM_CUDA=1).stderr
+
+
+@slow
+def test_a_crashed_worker_is_no_clean_bill_and_a_pool_that_ends_is_no_crash():
+    start = "import mpsshim, multiprocessing as mp, torch; torch.ones(2).cuda(); mp.set_start_method('spawn')\n"
+    crash = "worker = mp.Process(target=divmod, args=(1, 0)); worker.start(); worker.join()"
+    assert "a worker process ended with the status 1" in run(start + crash, MPSSHIM_CUDA=1).stderr
+    pool = "with mp.Pool(1) as pool: pool.map(abs, [1])"
+    assert "numbers? Yes" in run(start + pool, MPSSHIM_CUDA=1).stderr
+
+
+@slow
+def test_a_setting_that_is_on_is_not_advised():
+    code = "import mpsshim, torch, torch._dynamo; torch.ones(1, requires_grad=True).backward()"
+    said = run(code, MPSSHIM_CUDA=1).stderr
+    assert "[gpu-unused]" in said and "MPSSHIM_CUDA" not in said
 
 
 @slow

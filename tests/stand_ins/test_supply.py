@@ -75,7 +75,7 @@ def test_triton_kernels_can_be_defined_and_torch_never_sees_it(first, tmp_path):
         def scan(x, N: tl.constexpr, dtype: tl.constexpr = tl.float32):
             tl.store(x, rsqrt(tl.load(x)))
 
-        halves = torch.compile(lambda x: x.cumprod(0))(torch.full((3,), 0.5, device="mps"))
+        halves = torch.compile(lambda x: x.cumprod(0), fullgraph=True)(torch.full((3,), 0.5, device="mps"))
         assert halves.tolist() == [0.5, 0.25, 0.125]
         from torch.utils._triton import has_triton_package
         assert not has_triton_package()

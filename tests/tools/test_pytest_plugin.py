@@ -120,6 +120,13 @@ def test_an_ordinary_suite_is_put_on_the_device_and_the_librarys_lines_lead(ordi
 
 
 @pytest.mark.slow
+@pytest.mark.simulator
+def test_an_error_that_only_mentions_mps_is_no_use_of_it(ordinary, tmp_path):
+    script(tmp_path / "test_ordinary.py", "def test(): raise ValueError('use cpu or mps')")
+    assert "0 of 1 tests used mps." in ordinary("--mps-simulate", status=1)
+
+
+@pytest.mark.slow
 def test_the_shim_repairs_a_suite_for_cuda(ordinary):
     lines = ordinary("--mps-device=cuda", "--mps-shim", "-k", "not rare", status=0)
     assert lines[0].startswith("library.py:3: float64 became float32")

@@ -8,6 +8,7 @@ from torch import Tensor
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, operands, quirks, schemas
+from mpsshim.recording import callers
 
 
 def install(edits: Edits) -> None:
@@ -25,6 +26,11 @@ def install(edits: Edits) -> None:
     edits.when_imported("safetensors", lambda module: edits.wrap(module, "safe_open", open_file))
     if quirks.autocast_supports_mps():
         _cover_autocast(edits)
+
+
+def say_cuda(edits: Edits) -> None:
+    """Under the `cuda` patch the GPU's tensors say `is_cuda`, and a program must take one branch."""
+    edits.set(Tensor, "is_cuda", property(lambda t: callers.caller() not in callers.FRAMEWORKS))
 
 
 def _cover_autocast(edits: Edits) -> None:

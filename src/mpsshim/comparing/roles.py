@@ -20,6 +20,7 @@ from mpsshim.comparing.records import Request, Run, Step
 from mpsshim.comparing.rounding import Rounding
 from mpsshim.patching import facts, rebinding
 from mpsshim.patching.edits import Edits
+from mpsshim.patching.patch import State
 from mpsshim.recording import callsites, events
 from mpsshim.runtime import manager
 
@@ -115,6 +116,8 @@ def _cast(request: Request) -> Iterator[Edits]:
         if not request.on_gpu:
             with rebinding.one_batch():
                 on_cpu.install(edits.nested("reference"))
+            if names["cuda"].state is State.APPLIED:
+                on_cpu.say_cuda(edits)
         yield edits
 
 

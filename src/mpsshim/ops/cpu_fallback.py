@@ -17,7 +17,13 @@ from mpsshim.recording import callsites, events
 
 
 def on_cpu(
-    function: Function, args: Args, kwargs: Kwargs, patch: str, why: str, asked: bool = False
+    function: Function,
+    args: Args,
+    kwargs: Kwargs,
+    patch: str,
+    why: str,
+    asked: bool = False,
+    via: Function | None = None,
 ) -> Any:
     """Call an op or a Python function on CPU copies. Each tensor crosses once each way, at most."""
     name = operands.name_of(function)
@@ -35,7 +41,8 @@ def on_cpu(
         return t.cpu()
 
     def run(*cpu_args: Any, **cpu_kwargs: Any) -> Any:
-        result = function(*cpu_args, **cpu_kwargs)  # first: a wrong call gets torch's own error
+        # First, so that a wrong call gets torch's own error.
+        result = (via or function)(*cpu_args, **cpu_kwargs)
         if not asked and settings.strict("cpu"):
             file, line = callsites.locate()[0]
             raise StrictError(f"MPSSHIM_STRICT=cpu: {name} at {file}:{line} needs the CPU ({why})")

@@ -16,6 +16,7 @@ from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import internals, kernels, operands
 from mpsshim.pytorch.internals import Key, OpOverload
+from mpsshim.pytorch.operands import Args, Kwargs
 
 # Other namespaces of torch itself, whose tensors MPS cannot hold or whose ops must not move.
 _TORCHS_OWN = {
@@ -25,7 +26,7 @@ _TORCHS_OWN = {
 }
 
 
-def cover(run_missing: kernels.Handler, edits: Edits) -> None:
+def cover(edits: Edits) -> None:
     """Cover the ops that exist, and those that are registered later."""
     covered: dict[str, Edits] = {}
     attempt = functools.partial(_attempt, edits.name)
@@ -37,7 +38,7 @@ def cover(run_missing: kernels.Handler, edits: Edits) -> None:
             is_missing = kernels.is_missing(name)
             if kernels.has_kernel(name, Key.CPU) if is_missing else not _has_code_for_mps(name):
                 covered[name] = edits.nested("other_packages")
-                kernels.intercept(covered[name], name, run_missing if is_missing else attempt)
+                kernels.intercept(covered[name], name, attempt)
 
     def looked_up(lookup: Function, namespace: Any, name: str, /) -> Any:
         """Cover all of a C++ extension's ops when one is looked up: its backward ops never are."""
@@ -71,7 +72,11 @@ def _has_code_for_mps(name: str) -> bool:
     return kernels.has_kernel(name, Key.MPS) or kernels.has_kernel(name, Key.AutogradMPS)
 
 
-def _attempt(patch: str, op: OpOverload, native: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _attempt(
+    patch: str, op: OpOverload, native: kernels.Native, /, *args: Any, **kwargs: Any
+) -> Any:
+    if native is None:
+        return _on_cpu(patch, op, args, kwargs, "no MPS kernel")
     if not all(map(operands.has_values, operands.tensors((args, kwargs)))):  # the compiler's
         return native(*args, **kwargs)
     saved = refusals.save_overwritten_inputs(op, args, kwargs)
@@ -81,25 +86,26 @@ def _attempt(patch: str, op: OpOverload, native: Function, /, *args: Any, **kwar
         if not refusals.is_repairable(error, args, kwargs):
             raise
     refusals.restore(saved)
-    return _on_cpu(patch, op, args, kwargs)
+    return _on_cpu(patch, op, args, kwargs, "it takes only CPU tensors")
 
 
-def _on_cpu(patch: str, op: OpOverload, args: operands.Args, kwargs: operands.Kwargs) -> Any:
-    """Such an op seldom declares what it writes, as torch_scatter's `out` shows, so look."""
-    given = list(operands.tensors((args, kwargs)))
+def _on_cpu(patch: str, op: OpOverload, args: Args, kwargs: Kwargs, why: str) -> Any:
+    """An extension seldom declares what it writes, as torch_scatter's `out` shows, so look."""
+    declared = set(map(id, operands.targets(op, args, kwargs)))
     changed: list[tuple[Tensor, Tensor]] = []
 
     def watched(*cpu_args: Any, **cpu_kwargs: Any) -> Any:
-        copies = list(operands.tensors((cpu_args, cpu_kwargs)))
-        before = [copy.detach().clone() for copy in copies]
+        given, copies = operands.tensors((args, kwargs)), operands.tensors((cpu_args, cpu_kwargs))
+        before = [
+            (t, copy, copy.detach().clone())
+            for t, copy in zip(given, copies, strict=True)
+            if t.is_mps and t.layout is torch.strided and id(t) not in declared
+        ]
         result = op(*cpu_args, **cpu_kwargs)
-        for t, copy, old in zip(given, copies, before, strict=True):
-            if copy is not t and not _is_unchanged(copy, old):
-                changed.append((t, copy))
+        changed.extend((t, copy) for t, copy, old in before if not _is_unchanged(copy, old))
         return result
 
-    watched.__name__ = operands.name_of(op)
-    result = cpu_fallback.on_cpu(watched, args, kwargs, patch, "it takes only CPU tensors")
+    result = cpu_fallback.on_cpu(op, args, kwargs, patch, why, via=watched)
     for t, copy in changed:
         operands.write(t, copy)
     return result

@@ -45,8 +45,7 @@ def _compile(call_backend: Function, output: Any, graph: Any, /, *args: Any, **k
         reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
     what = "torch.compile could not compile a graph for MPS, so it ran uncompiled"
     events.record(_PATCH, "workaround", what, name=reason[:200], message="uncompiled")
-    graph.recompile()  # the backend may have rewritten it
-    return graph.forward
+    return compiler.uncompiled(graph)
 
 
 def _was_raised_by_the_user(error: BaseException) -> bool:
@@ -61,9 +60,17 @@ def _cover_scripts(edits: Edits) -> None:
 
 
 def _call_script(run: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if not (compiler.has_real_mps_tensor((args, kwargs)) and scripts.uses_legacy_fuser()):
+    if not (scripts.uses_legacy_fuser() and _works_on_mps(*args, **kwargs)):
         return run(*args, **kwargs)
     what = "TorchScript's fuser does not know MPS, so a graph ran without it"
     events.record(_PATCH, "workaround", what, message="uncompiled")
     with scripts.unoptimized():
         return run(*args, **kwargs)
+
+
+def _works_on_mps(script: Any, /, *args: Any, **kwargs: Any) -> bool:
+    if (facts := scripts.facts_of(script)) is None:
+        return False
+    state = [scripts.read(scripts.owner_of(script), path) for path in facts.attributes]
+    names_mps = facts.names_mps or any(map(operands.names_mps, (*args, *kwargs.values())))
+    return names_mps or compiler.has_real_mps_tensor((args, kwargs, state, facts.constants))

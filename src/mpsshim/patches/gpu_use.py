@@ -4,7 +4,10 @@ The shim does not choose the device, and some libraries choose the CPU on a Mac 
 otherwise: scvi-tools 1.4 does so for `accelerator="auto"`. Such a run would end without a word.
 """
 
+import multiprocessing.process
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +36,7 @@ def apply(edits: Edits) -> None:
     edits.when(facts.TENSOR_IS_ON_GPU, lambda edits: edits.until(facts.GPU_COMPUTED, _watch_work))
     edits.when(facts.GPU_COMPUTED, lambda edits: edits.record("note", gpu_use.COMPUTED_ON_GPU))
     edits.until(facts.GPU_COMPUTED, _watch_cuda)
-    edits.wrap(sys, "exit", _exit)
+    edits.optional("endings", _watch_endings)
     if gpu_use.always_watched is None:
         gpu_use.always_watched = settings.mode(gpu_use.PATCH) != "off"
     edits.on_undo(lambda: setattr(gpu_use, "always_watched", False))
@@ -81,9 +84,33 @@ def _start_cuda(start: Function, /) -> None:
         raise
 
 
+def _watch_endings(edits: Edits) -> None:
+    edits.wrap(sys, "exit", _exit)
+    if threading.excepthook is threading.__excepthook__:  # or else the program deals with those
+        edits.wrap(threading, "excepthook", _thread_failed)
+    edits.wrap(multiprocessing.process.BaseProcess, "join", _join)
+
+
 def _exit(leave: Function, status: object = None, /) -> None:
-    ending.note_exit(status)
-    leave(status)
+    try:
+        leave(status)
+    except SystemExit as request:
+        if callers.caller() != "multiprocessing":  # it passes on the status of a worker's own exit
+            ending.note_exit(request)
+        raise
+
+
+def _thread_failed(show: Function, failure: threading.ExceptHookArgs, /) -> None:
+    if failure.exc_type is not SystemExit:
+        ending.record(failure.exc_value)
+    show(failure)
+
+
+def _join(join: Function, worker: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A pool ends its workers by a signal, which is no failure."""
+    join(worker, *args, **kwargs)
+    if worker.exitcode not in (None, 0, -signal.SIGTERM, -signal.SIGKILL):
+        ending.record_failed_worker(worker.exitcode)
 
 
 def _watch_training(edits: Edits) -> None:

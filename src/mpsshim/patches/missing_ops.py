@@ -4,7 +4,6 @@ Without it: "The operator ... is not currently implemented for the MPS device", 
 by release. Tracked in https://github.com/pytorch/pytorch/issues/141287.
 """
 
-import functools
 import threading
 from typing import Any
 
@@ -57,7 +56,7 @@ def apply(edits: Edits) -> None:
     for name, releases in _SENT_TO_THE_CPU.items():
         if versions.torch_is(releases):
             kernels.intercept(edits, f"aten::{name}", _run, above_autograd=True)
-    edits.when(facts.MPS_IS_USED, functools.partial(extensions.cover, _run))
+    edits.when(facts.MPS_IS_USED, extensions.cover)
     internals.optional(edits, "other packages' ops")
     forced.install(edits)
 

@@ -63,7 +63,7 @@ def rebind(owner: ModuleType, name: str, imported: list[Name], old: Any, new: An
         further(name, old, new)
     # Pickles, and a Python function's own call of `handle_torch_function`, look where it is defined.
     home = getattr(old, "__self__", None) or sys.modules.get(getattr(old, "__module__", None) or "")
-    if isinstance(home, ModuleType) and vars(home).get(new.__name__) is old:
+    if isinstance(home, ModuleType) and vars(home).get(getattr(new, "__name__", "")) is old:
         setattr(home, new.__name__, new)
 
 

@@ -9,8 +9,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
+from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
 from mpsshim.pytorch import operands
 from mpsshim.pytorch.internals import Part, Place, find, place, require, without_torch_function
@@ -18,6 +20,7 @@ from mpsshim.pytorch.internals import Part, Place, find, place, require, without
 PART: Part = "exact float64 in torch.compile"
 MODULE = "torch._dynamo"
 GET_DATA = "_get_data_attr"  # the function that stands for `Tensor.data` in a graph
+_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 active_fake_mode = find(PART, "_guards:active_fake_mode", lambda: None)
 _tracing_context = find(PART, "_guards:TracingContext.try_get", lambda: None)
@@ -54,6 +57,17 @@ def backend_call() -> Place:
     found = place("torch.compile", "_dynamo.output_graph:OutputGraph.call_user_compiler")
     require("torch.compile")
     return found
+
+
+def answer_is_cuda(edits: Edits, answer: Callable[[torch.device, str], bool]) -> None:
+    """Have a traced `x.is_cuda` be true if `answer(device, name of the asking module)` is."""
+
+    def read(original: Function, variable: Any, tracer: Any) -> Any:
+        if variable.device and answer(variable.device, tracer.f_globals.get("__name__", "")):
+            return sys.modules[MODULE].variables.ConstantVariable.create(True)
+        return original(variable, tracer)
+
+    edits.wrap(sys.modules[MODULE].variables.TensorVariable, "method_attr_is_cuda", read)
 
 
 def backend_error() -> Any:
@@ -130,13 +144,23 @@ def traced_values(graph_module: Any) -> list[Any]:
     return [node.meta.get("example_value") for node in nodes]
 
 
-def replace_functions(graph_module: Any, replace: Callable[[Any], Any]) -> None:
-    """Make a graph and its subgraphs call `replace(f)` in place of each function `f`."""
+def uncompiled(graph_module: Any, replace: Callable[[Any], Any] = lambda f: f) -> Function:
+    """A traced graph as plain Python, which calls `replace(f)` in place of each function `f`."""
     for module in _graph_modules(graph_module):
         for node in module.graph.nodes:
             if node.op == "call_function":
-                node.target = replace(node.target)
+                is_checkpoint = operands.name_of(node.target) in _CHECKPOINTS
+                node.target = _checkpoint if is_checkpoint else replace(node.target)
         module.recompile()
+    forward: Function = graph_module.forward
+    return forward
+
+
+def _checkpoint(body: Any, *args: Any, preserve_rng_state: bool = True, **options: Any) -> Any:
+    """A graph's own leaves the random state to the backend, so backward would draw other dropout."""
+    return torch.utils.checkpoint.checkpoint(
+        body.forward, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
+    )
 
 
 def _graph_modules(root: Any) -> list[Any]:

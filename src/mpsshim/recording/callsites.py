@@ -20,7 +20,7 @@ _PLUMBING = (
     *("_tensor.py", "_ops.py", "_utils.py", "_compile.py", "_jit_internal.py", "overrides.py"),
     *("serialization.py", "functional.py", "nn/functional.py", "nn/modules/", "nn/parameter.py"),
     *("utils/_", "autograd/", "_dynamo/", "_functorch/", "_inductor/", "_subclasses/", "fx/"),
-    *("_library/", "_decomp/", "_refs/", "_prims", "backends/"),
+    *("_utils_internal.py", "_library/", "_decomp/", "_refs/", "_prims", "backends/"),
 )
 
 

@@ -1,5 +1,6 @@
 """The notes that say whether a run used the GPU. The `gpu_use` patch makes them."""
 
+from mpsshim.base import settings
 from mpsshim.recording import callsites, formatting, messages
 from mpsshim.recording.events import Event
 
@@ -52,4 +53,5 @@ def advice(found: list[Event], usual: str) -> str:
 
 
 def _cuda_requests(found: list[Event]) -> list[Event]:
-    return [event for event in found if event.what == ASKED_FOR_CUDA]
+    is_redirected = settings.mode("cuda") == "on"
+    return [event for event in found if event.what == ASKED_FOR_CUDA and not is_redirected]

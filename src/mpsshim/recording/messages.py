@@ -57,7 +57,7 @@ ALL = (
     Message(
         "stopped",
         Weight.RESULT,
-        "Not as a finished result. The program, or one of its processes, stopped before its end",
+        "Not as a finished result. The program, or a part of it, ended in an error",
         "read the error above, and run again",
     ),
     Message(

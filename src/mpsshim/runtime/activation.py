@@ -6,8 +6,7 @@ from types import ModuleType
 
 from mpsshim.base import settings
 from mpsshim.patching import import_hooks
-from mpsshim.runtime import at_exit, error_hints, intent, manager, notebook
-from mpsshim.stand_ins import supply
+from mpsshim.runtime import at_exit, error_hints, intent, manager, notebook, supply
 
 
 @functools.cache

@@ -10,8 +10,7 @@ from typing import Any
 from mpsshim.base import mps_errors, settings, shell, versions
 from mpsshim.base.stderr import say
 from mpsshim.recording import ending, events, gpu_use, messages
-from mpsshim.runtime import discovery, manager, need, where
-from mpsshim.stand_ins import supply
+from mpsshim.runtime import discovery, manager, need, supply, where
 
 _LONGEST_CHAIN = 10  # a chain of causes can be a cycle
 _OUT_OF_MEMORY = (

@@ -83,6 +83,7 @@ class RotaryEmbedding(nn.Module):
         base: float = 10000.0,
         interleaved: bool = False,
         scale_base: float | None = None,
+        *,  # releases disagree about the order of these
         device: Any = None,
         pos_idx_in_fp32: bool = True,
     ) -> None:
@@ -114,6 +115,12 @@ class RotaryEmbedding(nn.Module):
         q = apply_rotary_emb(qkv, cos, sin, inplace=True, **shared)
         return q, apply_rotary_emb_kv_(kv, cos, sin, **shared)
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(f"mpsshim's stand-in for RotaryEmbedding has no {name}") from None
+
     def _frequencies(self, device: Any) -> Tensor:
         steps = torch.arange(0, self.dim, 2, device=device, dtype=torch.float32)
         frequencies: Tensor = 1 / self.base ** (steps / self.dim)
@@ -134,7 +141,10 @@ def _positions(x: Tensor, limit: int, offsets: Offsets, cu_seqlens: Tensor | Non
         lengths = attention.lengths_of(cu_seqlens)
         firsts = offsets.tolist() if isinstance(offsets, Tensor) else [offsets] * len(lengths)
         spans = [(first, first + n) for first, n in zip(firsts, lengths, strict=True)]
-        positions = torch.cat([torch.arange(*span, device="cpu") for span in spans]).to(x.device)
+        padding = [0] * (len(x) - sum(lengths))
+        positions = torch.tensor(
+            [n for span in spans for n in range(*span)] + padding, device=x.device
+        )
         end = max(last for _, last in spans)
     if end > limit:
         raise ValueError(f"cos and sin have {limit} positions, but the tokens need {end}")

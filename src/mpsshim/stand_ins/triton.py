@@ -69,6 +69,11 @@ class _Word:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         uses.refuse("triton", f"a call of {self._name}")
 
+    def __or__(self, other: object) -> "_Word":
+        return self
+
+    __ror__ = __or__
+
     def __repr__(self) -> str:
         return self._name
 

@@ -92,8 +92,7 @@ def _call_backend(call: Function, output: Any, graph: Any, /, *args: Any, **kwar
         events.record(
             float64_work.PATCH, "workaround", NOT_COMPILED, advice=advice, message="uncompiled"
         )
-        compiler.replace_functions(graph, _keeping_hosted)
-        return graph.forward
+        return compiler.uncompiled(graph, _keeping_hosted)
     with modes.float64("narrow"):  # a backend's own decompositions may widen what they compute
         return call(output, graph, *args, **kwargs)
 

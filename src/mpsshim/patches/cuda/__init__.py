@@ -10,12 +10,14 @@ from mpsshim.base import versions
 from mpsshim.patches.cuda import arguments, distributed, namespace, placement, training
 from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
+from mpsshim.recording import events
 
 
 def unneeded() -> str | None:
     if not versions.mps_available():
         return "no MPS device"
-    return "CUDA is available" if torch.cuda.is_available() else None
+    with events.muted():  # it is not the program that asks
+        return "CUDA is available" if torch.cuda.is_available() else None
 
 
 def apply(edits: Edits) -> None:

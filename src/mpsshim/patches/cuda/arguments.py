@@ -1,6 +1,7 @@
 """Accept the arguments that torch takes only for CUDA tensors, which code passes if `is_cuda`."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -107,6 +108,7 @@ def _histogram(count: Function, /, input: Tensor, *args: Any, **kwargs: Any) -> 
 
 def _clip(clip: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Let torch choose `foreach`, which it refuses for MPS."""
-    if kwargs.get("foreach"):
-        kwargs["foreach"] = None
-    return clip(*args, **kwargs)
+    call = inspect.signature(clip).bind(*args, **kwargs)
+    if call.arguments.get("foreach"):
+        call.arguments["foreach"] = None
+    return clip(*call.args, **call.kwargs)

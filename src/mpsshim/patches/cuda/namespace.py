@@ -37,7 +37,8 @@ def install(edits: Edits) -> None:
         edits.wrap(getattr(torch.cuda, name), "__new__", functools.partial(_new, make))
     edits.wrap(torch.cuda.device, "__init__", _device_context)
     edits.wrap(torch.random, "fork_rng", _fork_rng)
-    edits.wrap(torch.backends.cuda, "preferred_linalg_library", lambda get, backend=None: get())
+    for name in ("preferred_linalg_library", "preferred_blas_library"):
+        edits.wrap(torch.backends.cuda, name, lambda get, backend=None: get())
     internals.optional(edits, "generators", _share_generator)
     for name in ("range_push", "range_pop", "mark"):
         edits.wrap(torch.cuda.nvtx, name, streams.nothing)
@@ -145,7 +146,7 @@ _AVAILABILITY: dict[str, Function] = {
     "is_bf16_supported": lambda *args, **kwargs: quirks.autocast_supports_bfloat16(),
 }
 _ANSWERS: dict[str, Function] = {
-    "init ipc_collect set_stream reset_accumulated_memory_stats": streams.nothing,
+    "init ipc_collect set_stream set_sync_debug_mode reset_accumulated_memory_stats": streams.nothing,
     "current_device": lambda: 0,
     "set_device": _for_device(streams.nothing),
     "stream": lambda *args, **kwargs: contextlib.nullcontext(),

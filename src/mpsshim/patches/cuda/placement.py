@@ -13,7 +13,7 @@ from mpsshim.ops import pinning
 from mpsshim.patches.cuda.devices import PATCH, is_cuda, translate
 from mpsshim.patching.edits import Edits
 from mpsshim.patching.proxies import Function
-from mpsshim.pytorch import arguments, internals, quirks, schemas
+from mpsshim.pytorch import arguments, compiler, internals, quirks, schemas
 from mpsshim.pytorch.operands import MPS
 from mpsshim.recording import events
 from mpsshim.recording.callers import FRAMEWORKS, caller
@@ -36,6 +36,7 @@ def install(edits: Edits) -> None:
         edits.wrap(traced, "cuda", _tensor_cuda)
     edits.wrap(nn.Module, "cuda", _module_cuda)
     edits.set(Tensor, "is_cuda", property(_is_cuda))
+    edits.when_imported(compiler.MODULE, lambda _: compiler.answer_is_cuda(edits, _says_cuda))
     edits.set(PackedSequence, "is_cuda", property(lambda packed: _is_cuda(packed.data)))
     edits.wrap(Tensor, "record_stream", lambda original, t, stream: None)
     tensor_type.convert_types_of(edits, "cuda", lambda t, dtype: t.to(translate("cuda"), dtype))
@@ -98,6 +99,10 @@ def _storage_cuda(
 
 def _is_cuda(t: Tensor) -> bool:
     return _IS_CUDA.__get__(t) or (t.is_mps and caller() not in FRAMEWORKS)
+
+
+def _says_cuda(device: torch.device, asker: str) -> bool:
+    return device.type == "mps" and asker.partition(".")[0] not in FRAMEWORKS
 
 
 def _set_default_tensor_type(setter: Callable[[Any], None], /, t: Any) -> None:

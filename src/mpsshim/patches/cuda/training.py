@@ -34,6 +34,7 @@ def install(edits: Edits) -> None:
         is_optimizer = isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)
         if is_optimizer and _CUDA_OPTIONS & set(inspect.signature(optimizer).parameters):
             edits.wrap(optimizer, "__init__", _optimizer)
+    edits.wrap(torch.optim.Optimizer, "add_param_group", _add_group)
     edits.wrap(torch.optim.Optimizer, "load_state_dict", _load_optimizer_state)
     edits.when_imported("torch.utils.cpp_extension", lambda module: _no_extensions(edits, module))
 
@@ -114,6 +115,14 @@ def _optimizer(
             kwargs = {k: v for k, v in kwargs.items() if k not in _CUDA_OPTIONS}
             events.record(PATCH, "workaround", "the optimizer runs unfused")
     init(optimizer, params, *args, **kwargs)
+
+
+def _add_group(add: Function, optimizer: Any, /, param_group: Any) -> None:
+    """Clear the same options where one group has them."""
+    asked = [key for key in _CUDA_OPTIONS if isinstance(param_group, dict) and param_group.get(key)]
+    add(optimizer, param_group)
+    if asked and any(t.is_mps for t in param_group["params"]):
+        param_group.update(dict.fromkeys(asked, False))
 
 
 def _load_optimizer_state(

@@ -1,6 +1,6 @@
 """Supply a stand-in when Python has looked everywhere else for its package.
 
-Each package has a module of its name here, whose `MODULES` gives the members of each submodule.
+Each package has a module of its name in `stand_ins`, whose `MODULES` gives the members of each submodule.
 A key that ends in `.*` stands for all the modules below it.
 """
 
@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from mpsshim.base import settings, versions
-from mpsshim.stand_ins import hiding
+from mpsshim.runtime import hidden_triton
 
 _ABSENT = re.compile(r"No module named '(\w+)'|not found in your environment: (\w+)")
 
@@ -49,7 +49,7 @@ class _Finder:
                 raise ModuleNotFoundError(_lacks(name), name=package)
         elif name not in settings.STAND_INS or name not in settings.stand_ins():
             return None
-        if package == "triton" and hiding.is_torch_asking():
+        if package == "triton" and hidden_triton.is_torch_asking():
             return None
         return ModuleSpec(name, self, origin="mpsshim's stand-in", is_package=True)  # type: ignore[arg-type]
 
@@ -65,7 +65,7 @@ class _Finder:
             return importlib.import_module(f"{name}.{attribute}")
 
         if name == "triton":
-            hiding.hide_triton()
+            hidden_triton.hide()
         vars(module).update({"__getattr__": submodule, **(_members(name) or {})})
 
 
@@ -73,7 +73,7 @@ _finder = _Finder()
 
 
 def _members(name: str) -> dict[str, Any] | None:
-    stand_in = importlib.import_module(f"{__package__}.{name.partition('.')[0]}")
+    stand_in = importlib.import_module(f"mpsshim.stand_ins.{name.partition('.')[0]}")
     modules: dict[str, dict[str, Any]] = stand_in.MODULES
     keys = (key for key in modules if key.endswith("*") and name.startswith(key[:-1]))
     return modules.get(name, modules.get(next(keys, "")))

@@ -16,7 +16,7 @@ _ONLY_IMPORT = ("importlib", "_frozen_importlib", "wrapt", "mpsshim", "_mpsshim_
 
 
 @functools.cache
-def hide_triton() -> None:
+def hide() -> None:
     edits = Edits("stand_ins")
     edits.stays = True
     edits.wrap(builtins, "__import__", _import)
