@@ -69,8 +69,9 @@ def test_a_size_on_mps_moves_no_result(name, mode):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["narrow", "exact"])
 def test_bincount_with_integer_weights(mode):
-    with fails_without_patch(TypeError, match="float64"):
-        mps(0, 1, 1).bincount(mps(1, 2, 3))
+    if TORCH >= 8:  # before that, MPS counts in the weights' dtype
+        with fails_without_patch(TypeError, match="float64"):
+            mps(0, 1, 1).bincount(mps(1, 2, 3))
     mpsshim.enable("narrow_float64")
     with mpsshim.float64(mode):
         assert mps(0, 1, 1).bincount(mps(1, 2, 3)).tolist() == [1, 5]

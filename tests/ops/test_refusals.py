@@ -11,6 +11,7 @@ from helpers import REFUSED, counting, mps, recorded, same
 
 import mpsshim
 from mpsshim.ops import refusals
+from mpsshim.patching import facts
 from mpsshim.patching.edits import Edits
 from mpsshim.pytorch import kernels
 
@@ -19,6 +20,7 @@ from mpsshim.pytorch import kernels
 def plant():
     """Puts a faulty kernel under the repair. It is called as `fault(native, *args, **kwargs)`."""
     edits = Edits("kernel_limits")
+    facts.MPS_IS_USED.establish()  # a kernel waits for that
 
     def install(name, fault):
         def kernel(op, native, *args, **kwargs):
@@ -170,7 +172,7 @@ WAITING_KERNELS = {
 def test_a_native_kernel_runs_without_the_gil(name, plant):
     """With no switching by time, another thread runs only during a call that frees the GIL."""
     overload, call = WAITING_KERNELS[name]
-    if kernels.is_missing(f"aten::{overload}"):
+    if any(map(kernels.is_missing, kernels.overloads(f"aten::{overload.partition('.')[0]}"))):
         pytest.skip("MPS has no kernel for it")
     a, ticks, is_over, freed = (torch.randn(300, 300) + 30 * torch.eye(300)).to("mps"), [], [], []
 

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 @pytest.fixture(autouse=True)
 def no_compiled_code():
+    torch.compiler.reset()
     yield
     torch.compiler.reset()
 

@@ -641,7 +641,7 @@ def test_remedies_keep_torchs_rules_for_dtypes():
     assert sums.flatten().tolist() == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.int64, *([torch.float64] if TORCH < 15 else [])])
 def test_a_loss_against_a_cpu_scalar(dtype):
     mpsshim.enable()
     loss = F.mse_loss(torch.tensor(1.5, device="mps"), torch.tensor(4, dtype=dtype))

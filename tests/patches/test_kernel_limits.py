@@ -174,7 +174,8 @@ COMPLEX = {
 def test_complex_ops_forward_and_backward(name):
     a = torch.randn(3, 3, dtype=torch.complex64)
     expected = with_gradients(COMPLEX[name], a, "cpu")
-    is_mended = TORCH >= 15 and name in ("var", "std_mean", "std of a constant", "power")
+    in_2_15 = ("var", "std_mean", "std of a constant", "power", "solve", "slogdet", "lu", "addmm")
+    is_mended = TORCH >= 15 and name in (*in_2_15, "cholesky")
     is_on_cpu = TORCH < 8 and name == "unfold"  # a Mac itself sends the backward there
     if not (is_mended or is_on_cpu):
         with fails_without_patch((RuntimeError, AssertionError)):

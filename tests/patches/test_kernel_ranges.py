@@ -47,7 +47,7 @@ def test_each_release_has_a_row_for_the_ops_that_refuse(fault):
     for machine in MACHINES:
         rows = [row for row in kernel_limits.ROWS if row.is_needed(machine)]
         paths = " ".join(f"{row.ops} {row.functions}" for row in rows).split()
-        covered = {path.rpartition(".")[2] for path in paths}
+        covered = {part for path in paths for part in path.split(".")}
         covered |= {"_convolution"} if "convolution" in covered else set()  # which calls it
         assert covered & set(fault.ops.split()) or not fault.exists_in(*machine), machine
 

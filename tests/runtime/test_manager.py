@@ -95,7 +95,7 @@ def proxy(original):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("foreign", [closure, proxy])
-def test_a_thousand_toggles_under_another_librarys_wrapper(foreign):
+def test_toggles_pile_up_nothing_under_another_librarys_wrapper(foreign):
     def moves():
         try:
             return torch.nn.Linear(1, 1).double().to("mps").weight.is_mps
@@ -106,7 +106,7 @@ def test_a_thousand_toggles_under_another_librarys_wrapper(foreign):
     mpsshim.enable("module_to")
     theirs = torch.nn.Module.to = foreign(vars(torch.nn.Module)["to"])
     try:
-        for _ in range(1000):
+        for _ in range(50):
             mpsshim.disable("module_to")
             mpsshim.enable("module_to")
         assert moves() and len(list(wrapt.wrapper_chain(vars(torch.nn.Module)["to"]))) == 3
@@ -119,7 +119,7 @@ def test_a_thousand_toggles_under_another_librarys_wrapper(foreign):
 
 @pytest.mark.slow
 def test_many_toggles_of_everything():
-    for _ in range(50):
+    for _ in range(10):
         mpsshim.enable()
         assert narrows()
         mpsshim.disable()

@@ -52,7 +52,7 @@ def test_damage_is_told_even_if_its_warning_was_filtered_out():
     with pytest.warns(mpsshim.PrecisionWarning):
         f64(1e-60).to("mps")
     verdict, first, *_ = answers()[0].splitlines()
-    assert "? No." in verdict and "[damaged]" in first and "1e-60 into zero" in first
+    assert "? Check them" in verdict and "[damaged]" in first and "1e-60 into zero" in first
     assert {event["kind"] for event in mpsshim.report().to_dict()["events"]} == {"narrowed"}
 
 
@@ -156,7 +156,8 @@ def test_training_on_the_cpu_is_an_exception_to_the_yes():
 
 def test_the_manual_has_a_paragraph_for_each_message():
     page = (ROOT / "docs/guide/messages.md").read_text("utf-8")
-    assert re.findall(r"^### (\S+)\n\n\w", page, re.MULTILINE) == [m.name for m in messages.ALL]
+    names = list(dict.fromkeys(message.name for message in messages.ALL))
+    assert re.findall(r"^### (\S+)\n\n\w", page, re.MULTILINE) == names
     named = {
         name
         for path in (ROOT / "src/mpsshim").rglob("*.py")

@@ -23,7 +23,7 @@ def test_only_what_is_named_and_absent_is_supplied(tmp_path):
         assert xformers.is_real and flash_attn.flash_attn_func
         assert not importlib.util.find_spec("mamba_ssm")
     """
-    launch(tmp_path, code, MPSSHIM_STAND_INS=" Flash-Attn; xformers")
+    launch(tmp_path, code, MPSSHIM_STAND_INS=" Flash-Attn; xformers", MPSSHIM_STRICT="patches")
     run("import mpsshim, flash_attn", status=1, MPSSHIM_STAND_INS="xformers")
     run("import mpsshim, flash_attn", status=1, MPSSHIM_STAND_INS="1", MPSSHIM="0")
     assert (
@@ -81,6 +81,8 @@ def test_triton_kernels_can_be_defined_and_torch_never_sees_it(first, tmp_path):
         assert not has_triton_package()
         scan[(triton.cdiv(3, 2),)](halves)
     """
-    said = launch(tmp_path, code, status=1, MPSSHIM_STAND_INS="triton").stderr
+    said = launch(
+        tmp_path, code, status=1, MPSSHIM_STAND_INS="triton", MPSSHIM_STRICT="patches"
+    ).stderr
     assert "the triton kernel __main__.scan cannot run" in said
     assert "stood in for triton.jit (once)" in said

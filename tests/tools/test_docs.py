@@ -44,4 +44,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [h.lower().replace("`", "").replace(" ", "-") for h in headings]
+            assert anchor in [re.sub("[`']", "", h.lower()).replace(" ", "-") for h in headings]

@@ -25,7 +25,7 @@ REFUSED_INPUT = (
     r"|: Unsupported (Bicubic|Nearest)|Placeholder tensor is empty!|larger than INT_MAX"
     r"|LSTM with projections is not|for MPS does not support torch\.|not supported for torch\.int64"
     r"|MPS device does not support addbmm|dot op doesn't support int64|Expected non int64 dtype"
-    r"|torch\.int32 is only supported on MacOS"
+    r"|torch\.int32 is only supported on MacOS|Expected elements\.dtype\(\) == test_elements"
     r"|scatter_reduce\(amin/amax\) on int64|(var|std) does not support automatic differentiation"
 )
 OUT_OF_MEMORY = r"MPS.*out of memory|Invalid buffer size: |CommandBufferCallbackErrorOutOfMemory"

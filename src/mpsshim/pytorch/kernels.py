@@ -108,6 +108,7 @@ def intercept_on_every_device(edits: Edits, name: str, handler: Handler) -> None
         return handler(op, native, *_as_declared(name, args), **kwargs)
 
     register(edits, name, Key.BackendSelect, select, with_keys=True)
+    edits.put(_on_every_device, name, select)  # a site may yet register over it
 
 
 def register(edits: Edits, name: str, key: Any, kernel: Function, with_keys: bool = False) -> None:
@@ -216,6 +217,8 @@ class _Site:
         return [self.key], None
 
     def _select(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.name in _on_every_device:
+            return _on_every_device[self.name](keys, *args, **kwargs)
         below = keys.remove(Key.BackendSelect)
         if below.highestPriorityTypeId() == self.key:
             return self._run(*args, **kwargs)
@@ -276,4 +279,5 @@ def _tensor_positions(name: str) -> list[int]:
 
 
 _has_overridden = False
+_on_every_device: dict[str, Function] = {}
 _sites: dict[tuple[str, str], _Site] = {}

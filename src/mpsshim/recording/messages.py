@@ -102,13 +102,13 @@ ALL = (
         "Yes, as far as mpsshim can tell. The GPU had a fault, and mpsshim repaired it in time",
     ),
     Message("checked", Weight.EVIDENCE),
-    Message("wrong-device", Weight.ADVICE),
     Message(
         "cuda",
         Weight.SUBSTITUTE,
         'CUDA was redirected to MPS; code that tests device.type == "cuda" takes its other branch',
     ),
     Message("stand-in", Weight.SUBSTITUTE, "plain PyTorch stood in for"),
+    Message("wrong-device", Weight.ADVICE),
     Message("gpu-unused", Weight.PLACE, remedy=CHOOSE_DEVICE),
     Message(
         "cpu-training", Weight.PLACE, remedy=f"if that model is not on the GPU, {_ASK_FOR_MPS}"

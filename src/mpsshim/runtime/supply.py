@@ -73,6 +73,7 @@ _finder = _Finder()
 
 
 def _members(name: str) -> dict[str, Any] | None:
+    importlib.import_module("torch")  # first: its patches import modules that a stand-in imports
     stand_in = importlib.import_module(f"mpsshim.stand_ins.{name.partition('.')[0]}")
     modules: dict[str, dict[str, Any]] = stand_in.MODULES
     keys = (key for key in modules if key.endswith("*") and name.startswith(key[:-1]))

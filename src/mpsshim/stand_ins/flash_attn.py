@@ -25,11 +25,11 @@ class _Options:
     return_attn_probs: bool = False
     block_table: Tensor | None = None
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, sequences: slice = slice(None)) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, sequences: slice | None = None) -> Tensor:
         before, after = (None if size < 0 else size for size in self.window_size)
         window, bias = attention.Window(before, 0 if self.causal else after), None
         if (slopes := self.alibi_slopes) is not None:
-            slopes = slopes[sequences] if slopes.dim() == 2 else slopes
+            slopes = slopes[sequences] if sequences and slopes.dim() == 2 else slopes
             distances = window.distances(q.size(1), k.size(1), q.device)
             bias = -slopes.detach()[..., None, None] * distances.abs()
         scale, cap = self.softmax_scale, max(self.softcap, 0)
