@@ -136,7 +136,7 @@ SCALARS = {
 USES = {"product": "x * s", "in place": "x.mul_(s)", "op": "torch.ops.aten.mul(x, s)"}
 ONES = "x = torch.ones(3, device='mps')"
 # The most Python calls that a step of the benchmark may make inside the shim.
-BUDGETS = [3, 20, 38, 72, 71]
+BUDGETS = [3, 20, 38, 60, 71]
 
 PROGRAMS = {
     **{

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import pkgutil
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import has_torch_function
@@ -31,7 +31,7 @@ class Call:
     native: Any
     args: Args
     kwargs: Kwargs
-    _named: Kwargs | None = None
+    named: Kwargs = dataclasses.field(init=False)  # the arguments, by their names in the schema
 
     @property
     def op(self) -> OpOverload:
@@ -39,12 +39,14 @@ class Call:
         is_op = isinstance(self.function, OpOverload)
         return self.function if is_op else kernels.resolve(kernels.main_overload(self.name))
 
-    @property
-    def named(self) -> Kwargs:
-        """The arguments by their names in the op's schema. `cached_property` would take a lock."""
-        if self._named is None:
-            self._named = operands.bind(self.op, self.args, self.kwargs)
-        return self._named
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Kwargs:
+            """Fill `named` at its first use. A property would cost a call at every use."""
+            if name != "named":
+                raise AttributeError(name)
+            self.named = operands.bind(self.op, self.args, self.kwargs)
+            return self.named
 
     @property
     def is_in_place(self) -> bool:
@@ -174,7 +176,8 @@ def _handle(
     **kwargs: Any,
 ) -> Any:
     """Apply the first row whose `when` holds. Its remedy goes on through the others."""
-    call = Call(name, op, native, args, kwargs, operands.bind(op, args, kwargs))
+    call = Call(name, op, native, args, kwargs)
+    call.named = operands.bind(op, args, kwargs)
     for row in rows:
         if row.when is None or row.when(call):
             if native is not None and (others := rows[rows.index(row) + 1 :]):

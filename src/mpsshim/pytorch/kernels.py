@@ -24,6 +24,7 @@ Native = Function | None  # the kernel that would have run; None if MPS has none
 Handler = Function  # called as handler(op, native, *args, **kwargs)
 
 _EXPLICIT = (Key.CompositeExplicitAutogradNonFunctional, Key.CompositeExplicitAutograd)
+_NUMBERS = frozenset((bool, int, float, complex))
 RUN_ON_MPS = (Key.MPS, Key.CompositeImplicitAutograd, *_EXPLICIT)  # a kernel on any of these
 
 
@@ -167,6 +168,7 @@ class _Site:
         self.library: Any = None
         self.native: Any = None
         self.chain: Any = None
+        self.tensors_end = 0  # the arguments from this position on cannot be wrapped numbers
         self.levels: set[bool] = set()
 
     def add(self, entry: _Entry) -> None:
@@ -187,6 +189,7 @@ class _Site:
         if not self.entries:
             return
         keys, self.native = self._plan()
+        self.tensors_end = max(_tensor_positions(self.name), default=-1) + 1
         # Not torch.library.Library, which takes a stack trace for each of our hundreds of ops.
         self.library = internals.new_library("IMPL", self.name.partition("::")[0], "")
         for key in keys:
@@ -231,7 +234,9 @@ class _Site:
             for _, _, handler in self.entries:
                 chain = functools.partial(handler, op, chain)
             self.chain = chain
-        return chain(*_as_declared(self.name, args), **kwargs)
+        if not _NUMBERS.isdisjoint(map(type, args[: self.tensors_end])):
+            args = _as_declared(self.name, args)
+        return chain(*args, **kwargs)
 
     def _as_if_missing(self, /, *args: Any, **kwargs: Any) -> Any:
         """What torch does with an op that has no kernel."""
