@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 
 from mpsshim.patching.edits import Edits
@@ -158,7 +157,9 @@ def uncompiled(graph_module: Any, replace: Callable[[Any], Any] = lambda f: f) -
 
 def _checkpoint(body: Any, *args: Any, preserve_rng_state: bool = True, **options: Any) -> Any:
     """A graph's own leaves the random state to the backend, so backward would draw other dropout."""
-    return torch.utils.checkpoint.checkpoint(
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(
         body.forward, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
     )
 
