@@ -27,12 +27,15 @@ def uncompiled():
 
 @pytest.mark.simulator
 def test_the_default_backend_trains_to_the_cpus_weights():
-    def trained(model, device, compiled=lambda model: model):
-        model = compiled(copy.deepcopy(model).to(device))
+    def loss_of(model, batch):  # torch never again compiles code that an earlier test made it skip
+        return model(batch).square().mean()
+
+    def trained(model, device, loss_of=loss_of):
+        model = copy.deepcopy(model).to(device)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for batch in data.to(device):
             optimizer.zero_grad()
-            model(batch).square().mean().backward()
+            loss_of(model, batch).backward()
             optimizer.step()
         return list(model.state_dict().values())
 
@@ -41,10 +44,10 @@ def test_the_default_backend_trains_to_the_cpus_weights():
 
     data = torch.randn(3, 8, 3)
     with fails_without_patch(torch._dynamo.exc.BackendCompilerFailed):
-        trained(new_model(), "mps", torch.compile)
+        trained(new_model(), "mps", torch.compile(loss_of))
     enable_alone("compile")
     for model in (new_model() for _ in range(3)):
-        whole = lambda model: torch.compile(model, fullgraph=True)  # noqa: E731
+        whole = torch.compile(loss_of, fullgraph=True)
         same(trained(model, "mps", whole), trained(model, "cpu"))
     assert uncompiled() and "[uncompiled]" in mpsshim.report().summary()
 
