@@ -79,13 +79,13 @@ def _attempt(
         return _on_cpu(patch, op, args, kwargs, "no MPS kernel")
     if not all(map(operands.has_values, operands.tensors((args, kwargs)))):  # the compiler's
         return native(*args, **kwargs)
-    saved = refusals.save_overwritten_inputs(op, args, kwargs)
-    try:
-        return native(*args, **kwargs)
-    except refusals.ERRORS as error:
-        if not refusals.is_repairable(error, args, kwargs):
-            raise
-    refusals.restore(saved)
+    return refusals.attempt(_after_refusal, patch, True, op, native, *args, **kwargs)
+
+
+def _after_refusal(
+    patch: str, op: OpOverload, native: Function, args: Args, kwargs: Kwargs, saved: refusals.Saved
+) -> Any:
+    """It is the device that was refused, so contiguous copies would not help."""
     return _on_cpu(patch, op, args, kwargs, "it takes only CPU tensors")
 
 

@@ -28,7 +28,7 @@ _WHY = "MPS refused it"
 def intercept(edits: Edits, name: str) -> None:
     """Repair the refusals of an overload, in backward too and for every dtype."""
     may_write = internals.schema_of(kernels.resolve(name)).is_mutable
-    kernels.intercept(edits, name, functools.partial(_attempt, edits.name, may_write))
+    kernels.intercept(edits, name, functools.partial(attempt, repair, edits.name, may_write))
 
 
 def is_on_mps(args: Args, kwargs: Kwargs) -> bool:
@@ -44,10 +44,11 @@ def call(
     patch: str, function: Function, native: kernels.Native, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Make a call through `native`, and repair it if it is refused."""
-    return _attempt(patch, True, function, native, *args, **kwargs)
+    return attempt(repair, patch, True, function, native, *args, **kwargs)
 
 
-def _attempt(
+def attempt(
+    mend: Function,
     patch: str,
     may_write: bool,
     function: Function,
@@ -56,29 +57,30 @@ def _attempt(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Make a call. If it is refused, undo what it wrote and call `mend`, as `repair` is called."""
     if native is None:
         return cpu_fallback.on_cpu(function, args, kwargs, patch, "no MPS kernel")
-    saved = save_overwritten_inputs(function, args, kwargs) if may_write else ()
+    saved = _save_overwritten_inputs(function, args, kwargs) if may_write else ()
     try:
         return native(*args, **kwargs)
     except ERRORS as error:
-        if not is_repairable(error, args, kwargs):
+        if not _is_repairable(error, args, kwargs):
             raise
-    return repair(patch, function, native, args, kwargs, saved)
+    _restore(saved)
+    return mend(patch, function, native, args, kwargs, saved)
 
 
 def repair(
     patch: str, function: Function, native: Function, args: Args, kwargs: Kwargs, saved: Saved = ()
 ) -> Any:
     """Make a refused call again, on contiguous copies and failing that on the CPU."""
-    restore(saved)
     if not contiguous.are_plain(args, kwargs):
         try:
             result = mapping.call_on_copies(function, args, kwargs, contiguous.fresh, via=native)
         except ERRORS as error:
-            if not is_repairable(error, args, kwargs):
+            if not _is_repairable(error, args, kwargs):
                 raise
-            restore(saved)
+            _restore(saved)
         else:
             what = f"{operands.name_of(function)} ran on contiguous copies ({_WHY})"
             events.record(patch, "workaround", what, nbytes=operands.nbytes(result))
@@ -86,14 +88,14 @@ def repair(
     return cpu_fallback.on_cpu(cpu_forms.of(function), args, kwargs, patch, _WHY)
 
 
-def is_repairable(error: Exception, args: Args, kwargs: Kwargs) -> bool:
+def _is_repairable(error: Exception, args: Args, kwargs: Kwargs) -> bool:
     is_final = isinstance(error, StrictError) or errors.is_device_failure(error)
     return not is_final and is_on_mps(args, kwargs)
 
 
 def is_repairable_function(error: Exception, args: Args, kwargs: Kwargs) -> bool:
     """Whether to repair a wrapped function's call. None is known to refuse floating point."""
-    return not is_floating_point(args, kwargs) and is_repairable(error, args, kwargs)
+    return not is_floating_point(args, kwargs) and _is_repairable(error, args, kwargs)
 
 
 def is_floating_point(args: Args, kwargs: Kwargs) -> bool:
@@ -103,7 +105,7 @@ def is_floating_point(args: Args, kwargs: Kwargs) -> bool:
         return first is None or (first.is_floating_point() and kwargs.get("dtype") is None)
 
 
-def save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> Saved:
+def _save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> Saved:
     """Copy the inputs that a failed attempt may write over."""
     if not (targets := operands.targets(function, args, kwargs)):
         return ()
@@ -114,6 +116,6 @@ def save_overwritten_inputs(function: Function, args: Args, kwargs: Kwargs) -> S
     return [(t.data, t.data.clone()) for t in at_risk if t.is_mps]
 
 
-def restore(saved: Saved) -> None:
+def _restore(saved: Saved) -> None:
     for target, values in saved:
         target.copy_(values)
