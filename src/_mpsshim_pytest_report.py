@@ -96,10 +96,10 @@ class Closing:
         device = "MPS" if sys.platform == "darwin" else "a simulated MPS device"
         terminalreporter.section(f"mpsshim: lines that need it on {device}")
         lines = [*self._refused_lines(), *sorted(self._changes())]
-        used = sum(self.used_mps.values())
-        for line in lines or (["none"] if used or _work_on_device() is None else []):
+        used, is_counted = sum(self.used_mps.values()), _work_on_device() is not None
+        for line in lines or (["none"] if used or not is_counted else []):
             terminalreporter.write_line(line)
-        if _work_on_device() is None:
+        if not is_counted:
             terminalreporter.write_line("Only the simulator can count the tests that used mps.")
             return
         terminalreporter.write_line(f"{used} of {len(self.used_mps)} tests used mps.")

@@ -70,7 +70,7 @@ def answer_is_cuda(edits: Edits, answer: Callable[[torch.device, str], bool]) ->
 
 
 def backend_error() -> Any:
-    """The class of what that method raises if the backend does. It has an `inner_exception`."""
+    """The class of what a failing backend makes torch raise. It has an `inner_exception`."""
     return sys.modules[f"{MODULE}.exc"].BackendCompilerFailed
 
 

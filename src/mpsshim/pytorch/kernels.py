@@ -212,9 +212,8 @@ class _Site:
             return [getattr(Key, f"Autograd{self.key.name}"), self.key], generic
         # A structured op's generic kernel allocates the result and calls the `.out` kernel.
         if any(has_kernel(name, key) for key in (_EXPLICIT[:1] if own else _EXPLICIT)):
-            return [self.key], internals.redispatcher(
-                op, Key.Undefined
-            )  # no backend: the generic one
+            generic = internals.redispatcher(op, Key.Undefined)  # no backend has that key
+            return [self.key], generic
         if own:  # register on BackendSelect instead, and redispatch to the MPS kernel
             return [Key.BackendSelect], internals.redispatcher(op, self.key)
         return [self.key], None

@@ -10,7 +10,7 @@ COMPUTED_ON_GPU = "a calculation ran on the GPU"
 TRAINED_ON_GPU = "gradients were computed on the GPU"
 TRAINED_ON_CPU = "gradients were computed on the CPU"
 ASKED_FOR_CUDA = "CUDA was asked for, and is absent"
-_NEVER_TOUCH_THE_GPU = ("float64-on-cpu", "sparse-on-cpu", "stand-in")
+_NEVER_TOUCH_THE_GPU = ("float64-on-cpu", "sparse-on-cpu")
 _WORK_ON_THE_GPU = ("missing_ops", "kernel_limits")  # their workarounds are made of its kernels
 
 always_watched: bool | None = None  # None until the patch is first applied; False once it is undone
@@ -46,8 +46,8 @@ def advice(found: list[Event], usual: str) -> str:
     """What to do about work that stayed on the CPU. Code for CUDA cannot be given "mps"."""
     if own := cuda_advice(found):
         return own
-    for event in _cuda_requests(found)[-1:]:  # a library may ask, and yet take "mps"
-        library = formatting.short(event.site)
+    if requests := _cuda_requests(found):  # a library may ask, and yet take "mps"
+        library = formatting.short(requests[-1].site)
         return f"{usual}; if {library} knows only CUDA, {messages.REDIRECT_CUDA}"
     return usual
 

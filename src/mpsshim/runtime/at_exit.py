@@ -51,12 +51,13 @@ def _after_workers(action: Callable[[], None]) -> None:
 
 def _finish_worker() -> None:
     """Finish, unless the parent reports: the worker's threads may still be recording."""
-    error_hints.print_hint(ending.fatal_error())  # its parent may only log the error
+    error = ending.fatal_error()
+    error_hints.print_hint(error)  # its parent may only log the error
     member = child_processes.member
     if member is not None and not member.shares_stderr():
         _finish()
     else:
-        ending.record(ending.fatal_error())
+        ending.record(error)
         events.update_mirror()
 
 

@@ -4,7 +4,6 @@ What may have changed a result comes first, then what to do, then where the work
 """
 
 import collections
-import dataclasses
 from collections.abc import Iterable
 
 from mpsshim.base import settings, shell, versions
@@ -83,8 +82,19 @@ def warnings(found: list[Event]) -> list[Event]:
     notes = [event for event in shown if event.kind == "note"]
     if where.was_passed_by(grouped(found), found):
         advice = gpu_use.advice(found, messages.CHOOSE_DEVICE)
-        unused = Event(gpu_use.PATCH, "note", _NEVER_USED, None, "", "", advice, count=1)
-        notes.append(dataclasses.replace(unused, message="gpu-unused"))
+        notes.append(
+            Event(
+                gpu_use.PATCH,
+                "note",
+                _NEVER_USED,
+                None,
+                "",
+                "",
+                advice,
+                count=1,
+                message="gpu-unused",
+            )
+        )
     return notes
 
 
