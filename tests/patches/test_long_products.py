@@ -109,7 +109,8 @@ def test_torchscript():
         def product(a, b):
             return torch.einsum("ik,kj->ij", a, b) + a @ b + F.linear(a, b.t())
 
-        return [derivatives(product, device, (16, 16), (16, LONG)) for _ in range(3)]
+        shapes = [((16, 16), (16, LONG))] * 3 + [((16, LONG), (LONG, 16))]
+        return [derivatives(product, device, *pair) for pair in shapes]
 
     assert_repaired(program)
 
